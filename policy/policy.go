@@ -1,0 +1,178 @@
+// Package policy holds what the operator wrote, parsed and checked. It knows nothing of BPF.
+//
+// A Policy that this package returns has every default filled in, so that its readers need none.
+package policy
+
+import (
+	"net/url"
+	"time"
+
+	"go4.org/netipx"
+)
+
+// The size of the largest policy.
+const (
+	MaxRules         = 256
+	MaxLimitsPerRule = 8
+)
+
+// Policy is one whole configuration of the filter.
+type Policy struct {
+	Interfaces []string // names or globs; empty means those with a default route
+	Egress     []string // further interfaces that replies leave by
+	Mode       Mode
+	Capacity   Capacity
+
+	// Lists holds every address list once: Allow, Block, the groups, and those written inside rules.
+	Lists        []*AddressList
+	Allow, Block *AddressList // nil if the policy has none
+	Rules        []Rule       // the first match decides
+}
+
+// Mode says whether verdicts are carried out.
+type Mode string
+
+// The modes.
+const (
+	Enforce Mode = "enforce"
+	Observe Mode = "observe"
+)
+
+// Capacity is how much the kernel's tables are sure to hold.
+type Capacity struct {
+	Sources int `json:"sources"`
+	Flows   int `json:"flows"`
+	Bans    int `json:"bans"`
+}
+
+// AddressList is a named set of addresses, written inline or kept in files and feeds.
+type AddressList struct {
+	Name    string // "allow", "block", "groups.partners", "rules.web.from"
+	Inline  []netipx.IPRange
+	Sources []Source
+}
+
+// Source is a file or a URL that lists addresses.
+type Source struct {
+	File    string        // an absolute path, or empty for a URL
+	URL     *url.URL      // may hold credentials
+	Refresh time.Duration // of a URL
+	Private bool          // entries may cover whole private ranges
+}
+
+// Rule says what happens to the packets that it matches.
+type Rule struct {
+	Name   string
+	Match  Match
+	Limits []Limit
+	Ban    *Ban   // nil if the rule bans nobody
+	Action Action // for what exceeds Limits, or for every match if there are none
+
+	// A silent connection is forgotten after these times.
+	IdleTCP, IdleOther time.Duration
+}
+
+// Match selects packets. An empty field matches everything.
+type Match struct {
+	Protocols          []Protocol // never empty where ports are given
+	Ports, SourcePorts []PortRange
+	From, To           []*AddressList // elements of Policy.Lists, any of which may hold the address
+}
+
+// Protocol is an IP protocol number.
+type Protocol uint8
+
+// The protocols that have a name in a policy. All but ICMP and ICMPv6 have ports.
+const (
+	ICMP   Protocol = 1
+	TCP    Protocol = 6
+	UDP    Protocol = 17
+	ICMPv6 Protocol = 58
+	SCTP   Protocol = 132
+)
+
+// PortRange includes both of its ends.
+type PortRange struct{ First, Last uint16 }
+
+// Action is what a rule does with a packet.
+type Action string
+
+// The actions.
+const (
+	Drop   Action = "drop"
+	Pass   Action = "pass"
+	Reject Action = "reject"
+)
+
+// Limit bounds one counted thing, for each key that Per names.
+type Limit struct {
+	Counts    Counted
+	Per       Per
+	Prefix    PrefixLengths // of the address that PerSource, PerSubnet and PerDestination go by
+	Algorithm Algorithm     // empty for Concurrent
+	Rate      Rate          // zero for Concurrent
+	Burst     uint64        // the most at once: a bucket's size, a window's count, or the open connections
+	Observe   bool
+}
+
+// Counted is what a limit counts.
+type Counted string
+
+// The things that can be counted.
+const (
+	Connections Counted = "connections"
+	Packets     Counted = "packets"
+	Bytes       Counted = "bytes"
+	Strays      Counted = "strays"
+	Concurrent  Counted = "concurrent"
+)
+
+// Per is what a limit keeps a separate count for.
+type Per string
+
+// The keys of a limit, from the narrowest to the widest.
+const (
+	PerFlow        Per = "flow"
+	PerSource      Per = "source"
+	PerSubnet      Per = "subnet"
+	PerDestination Per = "destination"
+	PerRule        Per = "rule"
+)
+
+// PrefixLengths says how many leading bits of an address tell its owner.
+type PrefixLengths struct {
+	IPv4 int `json:"ipv4"`
+	IPv6 int `json:"ipv6"`
+}
+
+// Algorithm is how a limit spreads its rate over time.
+type Algorithm string
+
+// The algorithms.
+const (
+	TokenBucket   Algorithm = "token-bucket"
+	SlidingWindow Algorithm = "sliding-window"
+)
+
+// Rate is Count things in each Period, kept as a fraction so that it is exact: 0.5/s is 1 in 2 s.
+type Rate struct {
+	Count  uint64
+	Period time.Duration
+}
+
+// Ban shuts a source out once its own limits have refused it After times Within a time.
+type Ban struct {
+	After    int
+	Within   time.Duration
+	For, Max time.Duration // For doubles on each repeat, up to Max
+	Scope    Scope
+}
+
+// Scope is what an automatic ban covers.
+type Scope string
+
+// The scopes.
+const (
+	ScopeRule Scope = "rule"
+	ScopeHost Scope = "host"
+)
