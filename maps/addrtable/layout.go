@@ -1,0 +1,104 @@
+package addrtable
+
+import (
+	"fmt"
+	"math"
+	"structs"
+	"unsafe"
+
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// A slot is index<<stepBits | steps. With nested for steps, the index is that of a directory.
+const (
+	stepBits = 5
+	nested   = 1<<stepBits - 1
+
+	// maxRanges is the most ranges of one family whose indexes fit in a slot.
+	maxRanges = 1<<(32-stepBits) - 1
+)
+
+// The indexes of the families' first directories.
+const (
+	root4 = iota
+	root6
+	roots
+)
+
+// key is an address as a number. An IPv4 address is in Lo.
+type key = addrset.Uint128
+
+// These mirror the structs of bpf/addresses.h, which explains their fields.
+type (
+	directory struct {
+		_                     structs.HostLayout
+		hi, base              uint64
+		firstSlot, innerSlots uint32
+		shift, cutsLo         uint32
+	}
+	range4 struct {
+		_           structs.HostLayout
+		last        uint32
+		span, class uint16
+	}
+	range6 struct {
+		_           structs.HostLayout
+		last, first key
+		class       uint64
+	}
+	bounds struct{ Depth, Steps uint32 }
+)
+
+// layout is the contents of a table, before they go to the kernel.
+type layout struct {
+	classes          [][]int
+	ranges4          []range4
+	ranges6          []range6
+	directories      []directory
+	slots            []uint32
+	bounds4, bounds6 bounds
+}
+
+func newLayout(sets []*addrset.Set) (*layout, error) {
+	var count4, count6 int
+	edges4, edges6 := make([]edges, len(sets)), make([]edges, len(sets))
+	for i, set := range sets {
+		edges4[i], edges6[i] = edgesOf4(set.V4), edgesOf6(set.V6)
+		count4 += len(set.V4)
+		count6 += len(set.V6)
+	}
+	l := &layout{ranges4: make([]range4, 0, count4), ranges6: make([]range6, 0, count6)}
+
+	classes := newClassifier()
+	if err := sweep(edges4, classes, l.add4); err != nil {
+		return nil, err
+	}
+	if err := sweep(edges6, classes, l.add6); err != nil {
+		return nil, err
+	}
+	l.classes = classes.members
+
+	if n := max(len(l.ranges4), len(l.ranges6)); n > maxRanges {
+		return nil, fmt.Errorf("the address lists make %d ranges, and at most %d fit: use fewer or shorter lists", n, maxRanges)
+	}
+	l.bounds4 = l.index(root4, len(l.ranges4), func(i int) key { return key{Lo: uint64(l.ranges4[i].last)} })
+	l.bounds6 = l.index(root6, len(l.ranges6), func(i int) key { return l.ranges6[i].last })
+	return l, nil
+}
+
+// add4 appends a run of addresses, in as many pieces as the width of a span calls for.
+func (l *layout) add4(first, last key, class uint16) {
+	for next := first.Lo; next <= last.Lo; next += math.MaxUint16 + 1 {
+		span := min(last.Lo-next, math.MaxUint16)
+		l.ranges4 = append(l.ranges4, range4{last: uint32(next + span), span: uint16(span), class: class})
+	}
+}
+
+func (l *layout) add6(first, last key, class uint16) {
+	l.ranges6 = append(l.ranges6, range6{first: first, last: last, class: uint64(class)})
+}
+
+// slotPairs returns the slots as the elements of their array. Each directory has an even number.
+func (l *layout) slotPairs() [][2]uint32 {
+	return unsafe.Slice((*[2]uint32)(unsafe.Pointer(unsafe.SliceData(l.slots))), len(l.slots)/2)
+}

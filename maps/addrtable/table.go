@@ -1,0 +1,118 @@
+// Package addrtable compiles sets of addresses into the table that tells the datapath, in one
+// lookup, which of them hold an address.
+//
+// The sets are swept into sorted, disjoint ranges. Each range has a class, which stands for one
+// combination of sets. Directories that adapt to the density of the ranges lead a lookup to the few
+// that it has to search. bpf/addresses.h has the lookup, and describes the layout in full.
+//
+// A table never changes. To replace one, load a new program that is bound to a new table.
+package addrtable
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// MaxClasses is the most classes that a table can have, class 0 included.
+const MaxClasses = 1 << 14
+
+// Table is a compiled table in kernel maps.
+type Table struct {
+	classes          [][]int
+	bounds4, bounds6 bounds
+	arrays           map[string]*ebpf.Map // by their names in C; empty ones are left out
+}
+
+// Compile builds the table for the sets, in O(n log n) time for n ranges. It keeps no reference to
+// them. If they are all empty it creates no maps. The caller must close the table.
+func Compile(sets []*addrset.Set) (*Table, error) {
+	l, err := newLayout(sets)
+	if err != nil {
+		return nil, err
+	}
+	t := &Table{classes: l.classes, bounds4: l.bounds4, bounds6: l.bounds6, arrays: map[string]*ebpf.Map{}}
+	err = errors.Join(
+		addArray(t, "address_dirs", l.directories),
+		addArray(t, "address_slots", l.slotPairs()),
+		addArray(t, "address_ranges4", l.ranges4),
+		addArray(t, "address_ranges6", l.ranges6),
+	)
+	if err != nil {
+		return nil, errors.Join(err, t.Close())
+	}
+	return t, nil
+}
+
+// Classes returns, for each class, the ascending indexes of the sets that hold its addresses.
+// Class 0 is that of the addresses in no set. The caller must not change the result.
+func (t *Table) Classes() [][]int { return t.classes }
+
+// Bind prepares a fresh spec that includes bpf/addresses.h to be loaded with this table. It sets
+// the spec's sizes and constants, and adds the table's maps to replacements, which the caller
+// passes on as [ebpf.CollectionOptions.MapReplacements].
+func (t *Table) Bind(spec *ebpf.CollectionSpec, replacements map[string]*ebpf.Map) error {
+	for name, value := range map[string]bounds{"address_bounds4": t.bounds4, "address_bounds6": t.bounds6} {
+		constant, ok := spec.Variables[name]
+		if !ok {
+			return fmt.Errorf("bind the address table: the object has no constant %s", name)
+		}
+		if err := constant.Set(value); err != nil {
+			return fmt.Errorf("set %s: %w", name, err)
+		}
+	}
+	for name, array := range t.arrays {
+		declared, ok := spec.Maps[name]
+		if !ok {
+			return fmt.Errorf("bind the address table: the object has no map %s", name)
+		}
+		declared.MaxEntries = array.MaxEntries()
+		replacements[name] = array
+	}
+	return nil
+}
+
+// Close releases the table's maps. Programs that were loaded with them keep working.
+func (t *Table) Close() error {
+	var err error
+	for _, array := range t.arrays {
+		err = errors.Join(err, array.Close())
+	}
+	return err
+}
+
+// addArray gives the table an array of the elements, whose size must be a multiple of eight.
+func addArray[E any](t *Table, name string, elements []E) error {
+	if len(elements) == 0 {
+		return nil
+	}
+	size := int(unsafe.Sizeof(elements[0]))
+	array, err := ebpf.NewMap(&ebpf.MapSpec{
+		Name:       name,
+		Type:       ebpf.Array,
+		Flags:      unix.BPF_F_MMAPABLE,
+		KeySize:    4,
+		ValueSize:  uint32(size),
+		MaxEntries: uint32(len(elements)),
+	})
+	if err != nil {
+		return fmt.Errorf("create %s with %d entries: %w", name, len(elements), err)
+	}
+	t.arrays[name] = array
+
+	// Map.Memory cannot be unmapped, so its pages would stay in the process's resident set.
+	memory, err := unix.Mmap(array.FD(), 0, size*len(elements), unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map %s into memory: %w", name, err)
+	}
+	copy(unsafe.Slice((*E)(unsafe.Pointer(&memory[0])), len(elements)), elements)
+	if err := unix.Munmap(memory); err != nil {
+		return fmt.Errorf("unmap %s: %w", name, err)
+	}
+	return nil
+}
