@@ -1,0 +1,207 @@
+package policy
+
+import (
+	"fmt"
+	"math/big"
+	"strings"
+	"time"
+
+	"go4.org/netipx"
+)
+
+// String returns the limit in one short line, such as "connections 20/s, burst 40, per source".
+func (l Limit) String() string {
+	var s string
+	switch {
+	case l.Counts == Concurrent:
+		s = fmt.Sprintf("concurrent %d", l.Burst)
+	case l.Algorithm == SlidingWindow:
+		s = fmt.Sprintf("%s %s, sliding window", l.Counts, l.Rate.Format(l.Counts))
+	default:
+		s = fmt.Sprintf("%s %s, burst %s", l.Counts, l.Rate.Format(l.Counts), l.Counts.format(l.Burst))
+	}
+	s += ", per " + string(l.Per)
+	if l.Prefix != defaultPrefixes[l.Per] {
+		s += fmt.Sprintf(" (/%d, /%d)", l.Prefix.IPv4, l.Prefix.IPv6)
+	}
+	if l.Observe {
+		s += ", observed"
+	}
+	return s
+}
+
+// Describe says in sentences what the rule matches, the most that each limit allows, and what becomes of the rest.
+func (r Rule) Describe() []string {
+	lines := []string{"Matches " + r.Match.String() + "."}
+	if len(r.Limits) == 0 {
+		return append(lines, r.describeAction("all of it"))
+	}
+	enforced, ceiling := false, false
+	for _, l := range r.Limits {
+		lines = append(lines, l.describe())
+		enforced = enforced || !l.Observe
+		ceiling = ceiling || !l.Observe && (l.Per == PerRule || l.Per == PerDestination)
+	}
+	switch {
+	case !enforced:
+		lines = append(lines, "Refuses nothing: every limit is only observed.")
+	case ceiling:
+		lines = append(lines, r.describeAction("the excess"))
+	default:
+		lines = append(lines, "Sets no ceiling: the total grows with the number of sources.", r.describeAction("the excess"))
+	}
+	if r.Ban != nil {
+		lines = append(lines, r.describeBan())
+	}
+	return lines
+}
+
+func (r Rule) describeAction(what string) string {
+	switch {
+	case r.Action == Pass:
+		return "Passes " + what + "."
+	case r.Action == Reject && len(r.Match.Protocols) == 1:
+		return "Refuses " + what + ", and answers a new connection with a reset."
+	case r.Action == Reject:
+		return "Refuses " + what + ", and answers a new TCP connection with a reset."
+	}
+	return "Drops " + what + "."
+}
+
+func (r Rule) describeBan() string {
+	verb, scope := "Would ban", "this rule"
+	for _, l := range r.Limits {
+		if l.Own() && !l.Observe {
+			verb = "Bans"
+		}
+	}
+	if r.Ban.Scope == ScopeHost {
+		scope = "the whole host"
+	}
+	s := fmt.Sprintf("%s a source from %s for %s after %s within %s",
+		verb, scope, FormatDuration(r.Ban.For), plural(fmt.Sprint(r.Ban.After), "refusal"), FormatDuration(r.Ban.Within))
+	if r.Ban.Max > r.Ban.For {
+		s += ", doubling on each repeat up to " + FormatDuration(r.Ban.Max)
+	}
+	return s + "."
+}
+
+func (l Limit) describe() string {
+	s := "Allows "
+	if l.Observe {
+		s = "Only observes whether it could hold "
+	}
+	s += l.describeKey()
+	if l.Observe {
+		s += " to"
+	}
+	atOnce := l.Counts.describe(l.Counts.format(l.Burst))
+	switch {
+	case l.Counts == Concurrent:
+		return fmt.Sprintf("%s at most %s.", s, atOnce)
+	case l.Algorithm == SlidingWindow:
+		return fmt.Sprintf("%s at most %s in any %s.", s, atOnce, FormatDuration(l.Rate.Period))
+	}
+	span := max(l.Rate.Period, time.Minute)
+	return fmt.Sprintf("%s %s at once, then %s: at most %s in any %s.",
+		s, atOnce, l.Rate.Format(l.Counts), l.mostWithin(span), FormatDuration(span))
+}
+
+// mostWithin returns burst + rate × span.
+func (l Limit) mostWithin(span time.Duration) string {
+	most := new(big.Int).SetUint64(l.Rate.Count)
+	most.Mul(most, big.NewInt(int64(span))).Quo(most, big.NewInt(int64(l.Rate.Period)))
+	return l.Counts.format(most.Uint64() + l.Burst)
+}
+
+func (l Limit) describeKey() string {
+	lengths := fmt.Sprintf(" (IPv4 /%d, IPv6 /%d)", l.Prefix.IPv4, l.Prefix.IPv6)
+	switch l.Per {
+	case PerFlow:
+		return "each flow"
+	case PerRule:
+		return "all sources together"
+	case PerDestination:
+		return "the traffic to each destination" + lengths
+	default:
+		return "each " + string(l.Per) + lengths
+	}
+}
+
+func (c Counted) describe(amount string) string {
+	switch c {
+	case Connections:
+		return plural(amount, "new connection")
+	case Packets:
+		return plural(amount, "packet")
+	case Strays:
+		return plural(amount, "stray TCP packet")
+	case Concurrent:
+		return plural(amount, "open TCP connection")
+	default:
+		return amount
+	}
+}
+
+func plural(amount, noun string) string {
+	if amount != "1" {
+		noun += "s"
+	}
+	return amount + " " + noun
+}
+
+// String says what is matched, such as "tcp to port 80 or 443 from group partners".
+func (m Match) String() string {
+	s := "all traffic"
+	if len(m.Protocols) > 0 {
+		s = join(each(m.Protocols, describeProtocol), "or")
+	}
+	for _, part := range []struct {
+		lead  string
+		items []string
+	}{
+		{" to port ", each(m.Ports, PortRange.String)},
+		{" from port ", each(m.SourcePorts, PortRange.String)},
+		{" from ", describeLists(m.From)},
+		{" to ", describeLists(m.To)},
+	} {
+		const shown = 8
+		if more := len(part.items) - shown; more > 1 {
+			part.items = append(part.items[:shown], fmt.Sprintf("%d more", more))
+		}
+		if len(part.items) > 0 {
+			s += part.lead + join(part.items, "or")
+		}
+	}
+	return s
+}
+
+func describeProtocol(p Protocol) string {
+	if name, ok := protocolNames[p]; ok {
+		return name
+	}
+	return "protocol " + p.String()
+}
+
+func describeLists(lists []*AddressList) []string {
+	var items []string
+	for _, list := range lists {
+		if group, ok := strings.CutPrefix(list.Name, "groups."); ok {
+			items = append(items, "group "+group)
+			continue
+		}
+		items = append(items, each(list.Inline, describeRange)...)
+		items = append(items, each(list.Sources, func(s Source) string { return "the addresses in " + s.String() })...)
+	}
+	return items
+}
+
+func describeRange(r netipx.IPRange) string {
+	if r.From() == r.To() {
+		return r.From().String()
+	}
+	if prefix, ok := r.Prefix(); ok {
+		return prefix.String()
+	}
+	return r.String()
+}

@@ -1,0 +1,197 @@
+package policy
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"net/netip"
+	"net/url"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"go4.org/netipx"
+)
+
+const defaultRefresh = time.Hour
+
+// String names the source without giving away a secret. Any part of a URL after its host may be one, so a short
+// digest of the path and the query stands in for them: https://lists.example/#1f0c3a.
+func (s Source) String() string {
+	if s.URL == nil {
+		return s.File
+	}
+	digest := sha256.Sum256([]byte(s.URL.RequestURI()))
+	return fmt.Sprintf("%s://%s/#%x", s.URL.Scheme, s.URL.Host, digest[:3])
+}
+
+// listInto makes a reader of an address list, which leaves target nil if the list is empty.
+func (b *builder) listInto(target **AddressList, name string) reader {
+	return func(n *node) error {
+		if len(n.list()) == 0 {
+			return nil
+		}
+		*target = b.newList(name)
+		return anyNumberOf(b.entryOf(*target))(n)
+	}
+}
+
+func (b *builder) newList(name string) *AddressList {
+	list := &AddressList{Name: name}
+	b.policy.Lists = append(b.policy.Lists, list)
+	return list
+}
+
+// entryOf makes a reader that adds an address or a source to list.
+func (b *builder) entryOf(list *AddressList) reader {
+	return func(n *node) error {
+		if n.kind != mapping {
+			return appendTo(&list.Inline, parseAddresses)(n)
+		}
+		source, err := b.readSource(n)
+		list.Sources = append(list.Sources, source)
+		return err
+	}
+}
+
+func (b *builder) readGroups(n *node) error {
+	if n.kind != mapping && n.kind != nothing {
+		return fault("groups must be names, each with its addresses", `write "partners: [198.51.100.0/24]", with no "-" before it`)
+	}
+	for _, e := range n.entries {
+		name := e.key.text
+		if err := checkName(name); err != nil {
+			return onLine(e.key.line, err)
+		}
+		if _, err := parseAddresses(name); err == nil {
+			return e.key.fault("the group name "+quote(name)+" reads as an address", "name it with a word")
+		}
+		var group *AddressList
+		if err := b.listInto(&group, "groups."+name)(e.value); err != nil {
+			return err
+		}
+		b.groups[name] = group
+	}
+	return nil
+}
+
+// selection makes the reader of a rule's from or to: groups, and entries that go into a list of the given name.
+func (b *builder) selection(target *[]*AddressList, name string) reader {
+	var own *AddressList
+	return oneOrMore(func(n *node) error {
+		group, isGroup := b.groups[n.text]
+		switch {
+		case isGroup && group == nil:
+			return fault("group "+quote(n.text)+" is empty, so it can never match", "add addresses to it, or remove it here")
+		case isGroup:
+			if !slices.Contains(*target, group) {
+				*target = append(*target, group)
+			}
+			return nil
+		case namePattern.MatchString(n.text) && strings.Trim(n.text, "0123456789.-") != "":
+			return b.unknownGroup(n.text)
+		case own == nil:
+			own = b.newList(name)
+			*target = append(*target, own)
+		}
+		return b.entryOf(own)(n)
+	})
+}
+
+func (b *builder) unknownGroup(name string) error {
+	cure := "define it under groups, or write an address; host names are not looked up"
+	if match := closest(name, slices.Sorted(maps.Keys(b.groups))); match != "" {
+		cure = suggest(name, []string{match})
+	}
+	return fault("no group is named "+quote(name), cure)
+}
+
+func (b *builder) readSource(n *node) (Source, error) {
+	var s Source
+	err := n.decode("a list source", []field{
+		{"file", into(&s.File, b.parsePath)},
+		{"url", into(&s.URL, parseURL)},
+		{"refresh", into(&s.Refresh, durationBetween(time.Second, year))},
+		{"private", into(&s.Private, parseBool)},
+	})
+	switch {
+	case err != nil:
+		return s, err
+	case (s.File == "") == (s.URL == nil):
+		return s, fault("a list source takes exactly one of file and url", "write {file: PATH} or {url: URL}, one for each source")
+	case s.URL == nil && s.Refresh != 0:
+		return s, n.get("refresh").fault("refresh applies only to a url", "remove it: a file is read again on each reload")
+	case s.URL != nil && s.Refresh == 0:
+		s.Refresh = defaultRefresh
+	}
+	return s, nil
+}
+
+func (b *builder) parsePath(s string) (string, error) {
+	switch {
+	case strings.Contains(s, "://"):
+		return "", fault("file takes a path, not a URL", "write {url: URL}")
+	case !printable(s):
+		return "", fault("the path "+quote(s)+" holds an unprintable character", "retype it, and save the policy as UTF-8")
+	case filepath.IsAbs(s):
+		return filepath.Clean(s), nil
+	}
+	return filepath.Join(b.dir, s), nil
+}
+
+func parseURL(s string) (*url.URL, error) {
+	// The parser's own error would repeat the URL.
+	u, err := url.Parse(s)
+	switch {
+	case err != nil || !printable(u.Host):
+		return nil, fault("the url is malformed", "write https://HOST/PATH, and percent-encode special characters in a password")
+	case u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "":
+		return nil, fault("the url does not start with http:// or https:// and a host", "write https://HOST/PATH, or {file: PATH}")
+	}
+	return u, nil
+}
+
+var leadingZero = regexp.MustCompile(`^[0-9./ -]*\b0[0-9]+\.|\.0[0-9]`)
+
+// parseAddresses reads an address, a prefix or a range. Host bits are cleared, and IPv4-mapped addresses are IPv4.
+func parseAddresses(s string) (netipx.IPRange, error) {
+	r := parseRange(s)
+	if r.From().Is4In6() && r.To().Is4In6() {
+		r = netipx.IPRangeFrom(r.From().Unmap(), r.To().Unmap())
+	}
+	cure := "write 192.0.2.1, 192.0.2.0/24, 192.0.2.1-192.0.2.9 or {file: PATH}, and several as [a, b]"
+	switch {
+	case r.IsValid() && !strings.Contains(s, "%"):
+		return r, nil
+	case looksLikeURL(s):
+		cure = `write a feed as {url: "https://..."}`
+	case strings.Contains(s, "%"):
+		cure = `remove the zone, from "%" on`
+	case leadingZero.MatchString(s):
+		cure = "remove the leading zeros, which some programs read as octal"
+	}
+	return r, fault(quote(s)+" is no address, prefix or range", cure)
+}
+
+// parseRange returns an invalid range for text that it cannot read.
+func parseRange(s string) netipx.IPRange {
+	if address, bits, ok := strings.Cut(s, "/"); ok {
+		prefix, _ := netip.ParsePrefix(strings.TrimSpace(address) + "/" + strings.TrimSpace(bits))
+		return netipx.RangeOfPrefix(prefix)
+	}
+	first, last := cutRange(s)
+	from, _ := netip.ParseAddr(first)
+	to, _ := netip.ParseAddr(last)
+	return netipx.IPRangeFrom(from, to)
+}
+
+// cutRange returns the ends of "a-b", and "a" as both.
+func cutRange(s string) (first, last string) {
+	first, last, isRange := strings.Cut(strings.ReplaceAll(s, "–", "-"), "-")
+	if !isRange {
+		last = first
+	}
+	return strings.TrimSpace(first), strings.TrimSpace(last)
+}
