@@ -1,6 +1,7 @@
 package netlab
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -12,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An End describes one end of a veth pair.
+// An End describes one end of a link.
 type End struct {
 	Namespace *Namespace
 	Interface string
@@ -28,8 +29,16 @@ func Connect(a, b End) error {
 	if err := a.Namespace.Netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("create the veth pair %s, %s: %w", a.Interface, b.Interface, err)
 	}
+	if err := errors.Join(a.setOffloads(), b.setOffloads()); err != nil {
+		return err
+	}
+	return Activate(a, b)
+}
+
+// Activate brings up both ends of a link that exists, adds their addresses, and returns when it carries traffic.
+func Activate(a, b End) error {
 	// Neither end has a carrier until both are up.
-	for _, step := range []func(End) error{End.setOffloads, End.setUp, End.awaitCarrier, End.addAddresses} {
+	for _, step := range []func(End) error{End.setUp, End.awaitCarrier, End.addAddresses} {
 		for _, end := range []End{a, b} {
 			if err := step(end); err != nil {
 				return err

@@ -42,7 +42,7 @@ var (
 
 var addr = netip.MustParseAddr
 
-// A Pair is a server and a client on one veth pair, with the addresses in Families and no default route.
+// A Pair is a server and a client on one link, with the addresses in Families and no default route.
 type Pair struct {
 	Server, Client *Namespace
 }
@@ -66,8 +66,13 @@ func NewPair() (*Pair, error) {
 
 // Connect creates the veth pair and its addresses. NewPair calls it; call it again after deleting the link.
 func (p *Pair) Connect() error {
-	server := End{Namespace: p.Server, Interface: ServerInterface}
-	client := End{Namespace: p.Client, Interface: ClientInterface}
+	return Connect(p.Ends())
+}
+
+// Ends describes the two ends of the pair's link.
+func (p *Pair) Ends() (server, client End) {
+	server = End{Namespace: p.Server, Interface: ServerInterface}
+	client = End{Namespace: p.Client, Interface: ClientInterface}
 	for _, family := range Families {
 		bits := family.Network.Bits()
 		server.Addresses = append(server.Addresses, netip.PrefixFrom(family.Server, bits))
@@ -75,7 +80,7 @@ func (p *Pair) Connect() error {
 			client.Addresses = append(client.Addresses, netip.PrefixFrom(address, bits))
 		}
 	}
-	return Connect(server, client)
+	return server, client
 }
 
 // Close closes both namespaces.

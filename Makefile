@@ -1,0 +1,64 @@
+# docs/development.md describes the targets and the variables.
+
+TEST_TOOLS     := iproute2 nftables tcpdump
+BPF_TOOLS      := clang-19 llvm-19 libbpf-dev linux-libc-dev
+GUEST_TOOLS    := qemu-system-x86 busybox-static cpio kmod xz-utils
+GUEST_KERNELS  := linux-image-cloud-amd64 linux-image-6.12-cloud-amd64
+GUEST_PACKAGES := ./maps/... ./loader/... ./internal/netlab/...
+
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/xdplimit
+GOLANGCI_VERSION := v2.15.0
+GOLANGCI_LINT ?= $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+
+# Go builds as the user. Only what it built runs as root, with the user's PATH so that it finds the same tools.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env "PATH=$(PATH):/usr/sbin:/sbin"
+
+export CGO_ENABLED := 0
+# A regular expression, whose dollar signs are not make's.
+override RUN := $(value RUN)
+export RUN CACHE
+
+.PHONY: build generate demo test test-kernels lint vet check-format check-scripts check-generated check-arm64
+
+build:
+	go build -trimpath -o bin/xdplimit ./cmd/xdplimit
+
+generate:
+	@scripts/install-packages $(BPF_TOOLS)
+	go generate ./...
+
+demo: build
+	@$(AS_ROOT) bin/xdplimit demo
+
+# One package at a time: many tests measure real time and use every core.
+test:
+	@scripts/install-packages $(TEST_TOOLS)
+	@go test -p 1 -count 1 -exec '$(AS_ROOT)' -run "$$RUN" $(or $(PACKAGES),./...)
+
+test-kernels:
+	@scripts/install-packages $(GUEST_TOOLS)
+	scripts/test-kernels '$(or $(KERNELS),$(GUEST_KERNELS))' $(or $(PACKAGES),$(GUEST_PACKAGES))
+
+lint: $(GOLANGCI_LINT)
+	$(GOLANGCI_LINT) run
+
+$(GOLANGCI_LINT):
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
+
+vet:
+	go vet -tags guest ./...
+
+check-format:
+	@scripts/install-packages clang-format-19
+	git ls-files -z '*.[ch]' | xargs -0 clang-format-19 --dry-run --Werror
+
+check-scripts:
+	@scripts/install-packages shellcheck
+	git grep -lz '^#!/.*sh$$' -- .ci scripts | xargs -0 shellcheck
+
+check-generated:
+	@scripts/install-packages $(BPF_TOOLS)
+	BPF2GO_CFLAGS='-Wall -Werror' scripts/check-generated
+
+check-arm64:
+	GOARCH=arm64 go build ./...
