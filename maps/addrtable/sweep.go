@@ -98,14 +98,10 @@ type cursor struct {
 // cursors is a heap with the lowest address on top.
 type cursors []cursor
 
-func (h *cursors) Len() int      { return len(*h) }
-func (h *cursors) Swap(i, j int) { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
-func (h *cursors) Push(c any)    { *h = append(*h, c.(cursor)) }
-
-func (h *cursors) Less(i, j int) bool {
-	a, b := (*h)[i].at, (*h)[j].at
-	return a.Hi < b.Hi || a.Hi == b.Hi && a.Lo < b.Lo
-}
+func (h *cursors) Len() int           { return len(*h) }
+func (h *cursors) Less(i, j int) bool { return (*h)[i].at.Less((*h)[j].at) }
+func (h *cursors) Swap(i, j int)      { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
+func (h *cursors) Push(c any)         { *h = append(*h, c.(cursor)) }
 
 func (h *cursors) Pop() any {
 	last := (*h)[len(*h)-1]
