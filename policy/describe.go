@@ -40,7 +40,7 @@ func (r Rule) Describe() []string {
 	for _, l := range r.Limits {
 		lines = append(lines, l.describe())
 		enforced = enforced || !l.Observe
-		ceiling = ceiling || !l.Observe && (l.Per == PerRule || l.Per == PerDestination)
+		ceiling = ceiling || l.isCeiling()
 	}
 	switch {
 	case !enforced:
@@ -54,6 +54,11 @@ func (r Rule) Describe() []string {
 		lines = append(lines, r.describeBan())
 	}
 	return lines
+}
+
+// isCeiling reports whether the limit bounds what any number of sources can send together.
+func (l Limit) isCeiling() bool {
+	return !l.Observe && l.Counts != Strays && (l.Per == PerRule || l.Per == PerDestination)
 }
 
 func (r Rule) describeAction(what string) string {
@@ -89,12 +94,9 @@ func (r Rule) describeBan() string {
 func (l Limit) describe() string {
 	s := "Allows "
 	if l.Observe {
-		s = "Only observes whether it could hold "
+		s = "Observed only: would allow "
 	}
 	s += l.describeKey()
-	if l.Observe {
-		s += " to"
-	}
 	atOnce := l.Counts.describe(l.Counts.format(l.Burst))
 	switch {
 	case l.Counts == Concurrent:
@@ -107,7 +109,7 @@ func (l Limit) describe() string {
 		s, atOnce, l.Rate.Format(l.Counts), l.mostWithin(span), FormatDuration(span))
 }
 
-// mostWithin returns burst + rate × span.
+// mostWithin returns burst + rate × span, for a span of the period or of a minute.
 func (l Limit) mostWithin(span time.Duration) string {
 	most := new(big.Int).SetUint64(l.Rate.Count)
 	most.Mul(most, big.NewInt(int64(span))).Quo(most, big.NewInt(int64(l.Rate.Period)))
@@ -163,7 +165,7 @@ func (m Match) String() string {
 		{" to port ", each(m.Ports, PortRange.String)},
 		{" from port ", each(m.SourcePorts, PortRange.String)},
 		{" from ", describeLists(m.From)},
-		{" to ", describeLists(m.To)},
+		{" addressed to ", describeLists(m.To)},
 	} {
 		const shown = 8
 		if more := len(part.items) - shown; more > 1 {

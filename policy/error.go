@@ -3,6 +3,7 @@ package policy
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -55,7 +56,7 @@ func inFile(file string, err error) error {
 // quote makes the operator's text fit for a message. A URL may be misplaced anywhere, and may hold a secret.
 func quote(text string) string {
 	const longest = 80
-	if looksLikeURL(text) {
+	if urlPattern.MatchString(text) {
 		return "a URL"
 	}
 	if len(text) > longest {
@@ -64,12 +65,8 @@ func quote(text string) string {
 	return strconv.Quote(text)
 }
 
-func looksLikeURL(text string) bool {
-	host, _, hasPath := strings.Cut(text, "/")
-	_, domain, _ := strings.Cut(host, ".")
-	hasHost := hasPath && strings.Trim(domain, "abcdefghijklmnopqrstuvwxyz.") == "" && domain != ""
-	return hasHost || strings.Contains(text, "//") || strings.ContainsAny(text, "@?")
-}
+// urlPattern matches the marks of a URL, and a host and path that lack a scheme, but neither prefixes nor rates.
+var urlPattern = regexp.MustCompile(`//|[@?]|\w\.[A-Za-z][\w-]*(:\d+)?/|\.\d+\.\d+(:\d+)?/[\d.]*[A-Za-z/]`)
 
 // suggest returns the cure for a word that is none of the known ones.
 func suggest(word string, known []string) string {

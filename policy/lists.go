@@ -165,7 +165,7 @@ func parseAddresses(s string) (netipx.IPRange, error) {
 	switch {
 	case r.IsValid() && !strings.Contains(s, "%"):
 		return r, nil
-	case looksLikeURL(s):
+	case urlPattern.MatchString(s):
 		cure = `write a feed as {url: "https://..."}`
 	case strings.Contains(s, "%"):
 		cure = `remove the zone, from "%" on`

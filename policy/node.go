@@ -84,13 +84,10 @@ func (n *node) decode(what string, fields []field) error {
 }
 
 func unknownKey(e entry, what string, keys []string) error {
-	switch {
-	case strings.HasSuffix(e.key.text, ":"):
-		return e.key.fault(`YAML takes an address that ends in "::" for a key`, "put quotes around it")
-	case e.value.kind == nothing && closest(e.key.text, keys) == "":
+	if e.value.kind == nothing && closest(e.key.text, keys) == "" {
 		// The key is not shown: it may be the tail of a URL.
 		return e.key.fault(what+" has an unknown key without a value",
-			"put a space after each colon, [brackets] around a list and quotes around a URL, and no commas in a number")
+			"put [brackets] around a list, quotes around a URL, and no commas in a number; the keys are "+join(keys, "and"))
 	}
 	return e.key.fault("unknown key "+quote(e.key.text)+" in "+what, suggest(e.key.text, keys))
 }

@@ -17,7 +17,7 @@ func ParseRate(text string, counts Counted) (Rate, error) {
 // parseRate also returns the count as written, which may be a fraction.
 func parseRate(text string, counts Counted) (Rate, *big.Rat, error) {
 	amount, span, ok := strings.Cut(text, "/")
-	if !ok {
+	if !ok || urlPattern.MatchString(text) {
 		return Rate{}, nil, fault(quote(text)+" is no rate", "write an amount and a time, as in "+counts.exampleRates())
 	}
 	count, err := parseAmount(amount, counts)
