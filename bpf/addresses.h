@@ -1,17 +1,26 @@
 // Which lists hold an address: one lookup in the table that maps/addrtable compiles.
 //
 // Each family has an array of sorted, disjoint ranges, and each range has a class, which stands
-// for the combination of lists that hold it. A lookup finds the first range that ends at or after
-// the address, and checks that it does not start after it.
+// for the combination of lists that hold it. A lookup finds the one range that can hold the
+// address, and compares the address with its ends:
 //
-// A directory says where to look. It cuts the stretch of addresses in which its ranges end into
-// equal slots, about one for each range, and has one more slot on each side for all that lies
-// outside. A slot names a few ranges to search or, where ranges crowd, a finer directory:
+//	directory --> slot --> [directory --> slot -->] range
 //
-//	directory --> slot --> [directory --> slot -->] ranges
+// A directory cuts the stretch of addresses where its ranges lie into equal slots, about one for
+// each range, and has one more slot on each side for all that lies outside. A slot has 32 equal
+// parts, and marks those that a range touches:
 //
-// Directories are few and stay in the cache, so a lookup usually misses it twice: at the slot and
-// at the ranges. They nest only so deep; what is still crowded then is left to the binary search.
+//	ranges     7     8 9   10
+//	marks    ..XXX...XXX...X.....
+//
+// An address in an unmarked part is in no list. Otherwise the lookup starts at the slot's first
+// range and skips one for each earlier run of marks. That is the very range, unless some share a
+// run, as 8 and 9 do; a short binary search makes up for those. Where many share runs, the slot
+// has a finer directory of its own. Directories nest only so deep, and what is crowded even then
+// is left to a longer search.
+//
+// Directories are few and stay in the cache. So a lookup usually misses the cache once for an
+// address in no list, at the slot, and twice for any other.
 #pragma once
 
 #include <linux/bpf.h>
@@ -22,10 +31,11 @@
 
 #include "address.h"
 
-// A slot is `index << ADDRESS_STEP_BITS | steps`: the answer is among the 2^steps ranges from that
-// index on. If steps is ADDRESS_NESTED, the index is that of a directory.
+#define ADDRESS_PART_BITS 5
+#define ADDRESS_PARTS (1 << ADDRESS_PART_BITS)
 #define ADDRESS_STEP_BITS 5
 #define ADDRESS_NESTED ((1 << ADDRESS_STEP_BITS) - 1)
+#define ADDRESS_NOWHERE 0xffffffff // no valid target, and past the end of every array
 
 // An address as a number. An IPv4 address is in lo.
 struct address_key {
@@ -41,9 +51,11 @@ struct address_directory {
 	__u32 cuts_lo;
 };
 
-// Two to an element, because the kernel spaces an array's elements by at least eight bytes.
-struct address_slot_pair {
-	__u32 slots[2];
+struct address_slot {
+	__u32 touched; // a bit for each part
+	// `index << ADDRESS_STEP_BITS | steps`: the slot's first range, and the length of the binary
+	// search. If steps is ADDRESS_NESTED, the index is that of a directory.
+	__u32 target;
 };
 
 // A longer run of addresses takes several of these. That halves the size of a list of hosts.
@@ -76,7 +88,7 @@ volatile const struct address_bounds address_bounds4, address_bounds6;
 	} name SEC(".maps")
 
 ADDRESS_ARRAY(address_dirs, struct address_directory); // 0 and 1 are the roots of IPv4 and IPv6
-ADDRESS_ARRAY(address_slots, struct address_slot_pair);
+ADDRESS_ARRAY(address_slots, struct address_slot);
 ADDRESS_ARRAY(address_ranges4, struct address_range4);
 ADDRESS_ARRAY(address_ranges6, struct address_range6);
 
@@ -101,9 +113,9 @@ static __always_inline __u64 address_less(struct address_key a, struct address_k
 	return address_borrow((~a.hi & b.hi) | (~(a.hi ^ b.hi) & (a.hi - b.hi - borrow)));
 }
 
-// Which of a directory's slots the key falls in.
-static __always_inline __u32 address_place(const struct address_directory *dir,
-					   struct address_key key, bool ipv6)
+// Which part of a directory the key falls in, counting through all its slots.
+static __always_inline __u64 address_part(const struct address_directory *dir,
+					  struct address_key key, bool ipv6)
 {
 	__u64 half = key.lo;
 
@@ -114,29 +126,55 @@ static __always_inline __u32 address_place(const struct address_directory *dir,
 	if (half < dir->base)
 		return 0;
 
-	__u64 inner = (half - dir->base) >> dir->shift;
+	__u64 offset = half - dir->base;
+	__u64 inner = offset >> dir->shift;
 
-	return (inner < dir->inner_slots ? inner : dir->inner_slots) + 1;
+	if (inner >= dir->inner_slots)
+		return (dir->inner_slots + 1ULL) * ADDRESS_PARTS;
+
+	// In two shifts, since one by 64 is undefined.
+	__u64 fraction = offset << 1 << (63 - dir->shift);
+
+	return (inner + 1) * ADDRESS_PARTS + (fraction >> (64 - ADDRESS_PART_BITS));
 }
 
-// Follows the directories down to the slot that names the key's ranges.
-static __always_inline __u32 address_slot(struct address_key key, bool ipv6, __u32 depth)
+// How many runs of set bits a word has.
+static __always_inline __u32 address_runs(__u32 bits)
 {
-	__u32 slot = ipv6 << ADDRESS_STEP_BITS | ADDRESS_NESTED;
+	__u32 starts = bits & ~(bits << 1);
 
-	for (; depth && (slot & ADDRESS_NESTED) == ADDRESS_NESTED; depth--) {
-		const struct address_directory *dir =
-			address_element(&address_dirs, slot >> ADDRESS_STEP_BITS);
+	// No two starts are neighbours, so a pair of bits has at most one.
+	starts = (starts | starts >> 1) & 0x55555555;
+	starts = (starts + (starts >> 2)) & 0x33333333;
+	starts = (starts + (starts >> 4)) & 0x0f0f0f0f;
+	return starts * 0x01010101 >> 24;
+}
+
+// Follows the directories to the key's slot, and returns its target with the earlier runs skipped.
+static __always_inline __u32 address_target(struct address_key key, bool ipv6, __u32 depth)
+{
+	__u32 index = ipv6;
+
+	for (; depth; depth--) {
+		const struct address_directory *dir = address_element(&address_dirs, index);
 		if (!dir)
 			break;
 
-		__u32 index = dir->first_slot + address_place(dir, key, ipv6);
-		const struct address_slot_pair *pair = address_element(&address_slots, index / 2);
-		if (!pair)
+		__u64 part = address_part(dir, key, ipv6);
+		const struct address_slot *slot =
+			address_element(&address_slots, dir->first_slot + part / ADDRESS_PARTS);
+		if (!slot)
 			break;
-		slot = pair->slots[index % 2];
+
+		// The marks up to the key's own, which becomes the top bit.
+		__u32 marks = slot->touched << (ADDRESS_PARTS - 1 - part % ADDRESS_PARTS);
+		if (!(marks >> (ADDRESS_PARTS - 1)))
+			break;
+		if ((slot->target & ADDRESS_NESTED) != ADDRESS_NESTED)
+			return slot->target + ((address_runs(marks) - 1) << ADDRESS_STEP_BITS);
+		index = slot->target >> ADDRESS_STEP_BITS;
 	}
-	return slot;
+	return ADDRESS_NOWHERE;
 }
 
 // 1 if there is a range at the index and it ends before the key, else 0.
@@ -153,13 +191,16 @@ static __always_inline __u32 address_ends_before(__u32 index, struct address_key
 	return range ? address_borrow(range->last - key.lo) : 0;
 }
 
-// The index of the first range that ends at or after the key; past the array if there is none.
+// The index of the only range that can hold the key; past the array if there is none.
 static __always_inline __u32 address_search(struct address_key key, bool ipv6,
 					    const volatile struct address_bounds *bounds)
 {
-	__u32 slot = address_slot(key, ipv6, bounds->depth);
-	__u32 index = slot >> ADDRESS_STEP_BITS;
-	__u32 stride = 1U << (slot & ADDRESS_NESTED);
+	__u32 target = address_target(key, ipv6, bounds->depth);
+	if (target == ADDRESS_NOWHERE)
+		return ADDRESS_NOWHERE;
+
+	__u32 index = target >> ADDRESS_STEP_BITS;
+	__u32 stride = 1U << (target & ADDRESS_NESTED);
 
 	for (__u32 steps = bounds->steps; steps && (stride /= 2); steps--)
 		index += stride * address_ends_before(index + stride - 1, key, ipv6);
@@ -182,7 +223,9 @@ static __always_inline __u32 address_class6(const union address *addr)
 	const struct address_range6 *range =
 		address_element(&address_ranges6, address_search(key, true, &address_bounds6));
 
-	return range && !address_less(key, range->first) ? range->class : 0;
+	if (!range || address_less(key, range->first) || address_less(range->last, key))
+		return 0;
+	return range->class;
 }
 
 // The class of an address, which is 0 if no list holds it.

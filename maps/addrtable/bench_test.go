@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/cilium/ebpf"
@@ -20,14 +21,14 @@ const million = 1_000_000
 func BenchmarkCompile(b *testing.B) {
 	for _, shape := range shapes {
 		for _, size := range []struct{ entries, sets int }{{million, 1}, {million, 1000}, {10 * million, 1}} {
+			if size.sets > 1 && strings.HasSuffix(shape.name, "clumps") {
+				continue // they overlap in more ways than there are classes
+			}
 			b.Run(fmt.Sprintf("%s/entries=%d/sets=%d", shape.name, size.entries, size.sets), func(b *testing.B) {
 				rng := seeded(1)
 				sets := make([]*addrset.Set, size.sets)
 				for i := range sets {
 					sets[i] = addrset.FromRanges(shape.draw.ranges(rng, size.entries/size.sets))
-				}
-				if _, err := newLayout(sets); err != nil {
-					b.Skip(err) // a thousand sets of clumps overlap in too many ways
 				}
 				b.ReportAllocs()
 				var kernelBytes uint32

@@ -3,37 +3,39 @@ package addrtable
 import (
 	"math"
 	"math/bits"
-	"slices"
 	"sort"
 )
 
 const (
 	// maxDepth is how deep directories nest. It bounds the size of the index and the verifier's work.
 	maxDepth = 4
-	// maxSearched is the most ranges that may end in a slot before it gets a directory of its own.
+	// maxSearched is the most ranges that a search may pass over before the slot gets a directory.
 	maxSearched = 15
-	// minSteps makes most searches equally long, so that the CPU predicts where they end.
-	minSteps = 2
 )
 
 // indexer builds the directories of one family.
 type indexer struct {
 	*layout
-	last   func(int) key // where a range ends
+	ends   func(int) (first, last key)
 	bounds bounds
 }
 
 // index builds the directories over a family's ranges, and returns what its longest lookup needs.
-func (l *layout) index(root, ranges int, last func(int) key) bounds {
+func (l *layout) index(root, ranges int, ends func(int) (first, last key)) bounds {
 	if ranges == 0 {
 		return bounds{}
 	}
 	if l.directories == nil {
 		l.directories = make([]directory, roots)
 	}
-	x := indexer{layout: l, last: last}
+	x := indexer{layout: l, ends: ends}
 	x.fill(root, 0, ranges, 1)
 	return x.bounds
+}
+
+func (x *indexer) last(i int) key {
+	_, last := x.ends(i)
+	return last
 }
 
 // fill builds the directory with the given number over the ranges from start up to end.
@@ -42,32 +44,40 @@ func (x *indexer) fill(number, start, end int, depth uint32) {
 	dir := x.cut(start, end)
 	dir.firstSlot = uint32(len(x.slots))
 	x.directories[number] = dir
-	count := int(dir.innerSlots) + 2
-	x.slots = slices.Grow(x.slots, count)[:len(x.slots)+count]
+	x.slots = append(x.slots, make([]slot, dir.innerSlots+2)...)
 
-	next := start
-	for place := range count {
-		from := next
-		for next < end && dir.place(x.last(next)) == place {
-			next++
+	// Until a slot is aimed, its target is the first range that touches it.
+	slots := x.slots[dir.firstSlot:]
+	counts := make([]uint32, len(slots))
+	for i := start; i < end; i++ {
+		first, last := x.ends(i)
+		for from, to := dir.part(first), dir.part(last); from <= to; from = from | (parts - 1) + 1 {
+			place, upTo := from/parts, min(to, from|(parts-1))
+			slots[place].touched |= 2<<(upTo%parts) - 1<<(from%parts)
+			slots[place].target = uint32(i) - counts[place]
+			counts[place]++
 		}
-		slot := x.slot(from, next, depth) // may move x.slots
-		x.slots[int(dir.firstSlot)+place] = slot
+	}
+	for place, count := range counts {
+		i := int(dir.firstSlot) + place
+		target := x.aim(x.slots[i], int(count), depth) // may move x.slots
+		x.slots[i].target = target
 	}
 }
 
-// slot returns the slot in which the ranges from start up to end have their last addresses. The
-// range at end is a candidate too, since it may begin in the slot.
-func (x *indexer) slot(start, end int, depth uint32) uint32 {
-	if end-start > maxSearched && depth < maxDepth {
+// aim returns the target of a slot that count ranges touch.
+func (x *indexer) aim(s slot, count int, depth uint32) uint32 {
+	// A lookup skips one range for each earlier run of marks, and has to search only the surplus.
+	surplus := count - bits.OnesCount32(s.touched&^(s.touched<<1))
+	if surplus > maxSearched && depth < maxDepth {
 		number := len(x.directories)
 		x.directories = append(x.directories, directory{})
-		x.fill(number, start, end, depth+1)
+		x.fill(number, int(s.target), int(s.target)+count, depth+1)
 		return uint32(number)<<stepBits | nested
 	}
-	steps := uint32(max(bits.Len(uint(end-start)), minSteps))
+	steps := uint32(bits.Len(uint(surplus)))
 	x.bounds.Steps = max(x.bounds.Steps, steps)
-	return uint32(start)<<stepBits | steps
+	return s.target<<stepBits | steps
 }
 
 // cut chooses the slots for the ranges from start up to end. It fits them to the bulk of the
@@ -92,7 +102,7 @@ func (x *indexer) cut(start, end int) directory {
 	for width>>dir.shift > uint64(n+n/2) {
 		dir.shift++
 	}
-	dir.innerSlots = uint32(width>>dir.shift)&^1 + 2 // enough for the width, and even
+	dir.innerSlots = uint32(width>>dir.shift) + 1
 	return dir
 }
 
@@ -110,11 +120,16 @@ func (d *directory) half(k key) uint64 {
 	return k.Lo
 }
 
-// place returns which of the directory's slots a key falls in, as address_place does in C.
-func (d *directory) place(k key) int {
+// part returns which of the directory's parts a key falls in, as address_part does in C.
+func (d *directory) part(k key) uint64 {
 	half := d.half(k)
 	if half < d.base {
 		return 0
 	}
-	return int(min((half-d.base)>>d.shift, uint64(d.innerSlots))) + 1
+	offset := half - d.base
+	inner := offset >> d.shift
+	if inner >= uint64(d.innerSlots) {
+		return uint64(d.innerSlots+1) * parts
+	}
+	return (inner+1)*parts + offset<<(64-d.shift)>>(64-partBits)
 }

@@ -4,13 +4,14 @@ import (
 	"fmt"
 	"math"
 	"structs"
-	"unsafe"
 
 	"github.com/xdplimit/xdplimit/policy/addrset"
 )
 
-// A slot is index<<stepBits | steps. With nested for steps, the index is that of a directory.
+// These mirror the constants of bpf/addresses.h.
 const (
+	partBits = 5
+	parts    = 1 << partBits
 	stepBits = 5
 	nested   = 1<<stepBits - 1
 
@@ -36,6 +37,10 @@ type (
 		firstSlot, innerSlots uint32
 		shift, cutsLo         uint32
 	}
+	slot struct {
+		_               structs.HostLayout
+		touched, target uint32
+	}
 	range4 struct {
 		_           structs.HostLayout
 		last        uint32
@@ -55,7 +60,7 @@ type layout struct {
 	ranges4          []range4
 	ranges6          []range6
 	directories      []directory
-	slots            []uint32
+	slots            []slot
 	bounds4, bounds6 bounds
 }
 
@@ -81,8 +86,8 @@ func newLayout(sets []*addrset.Set) (*layout, error) {
 	if n := max(len(l.ranges4), len(l.ranges6)); n > maxRanges {
 		return nil, fmt.Errorf("the address lists make %d ranges, and at most %d fit: use fewer or shorter lists", n, maxRanges)
 	}
-	l.bounds4 = l.index(root4, len(l.ranges4), func(i int) key { return key{Lo: uint64(l.ranges4[i].last)} })
-	l.bounds6 = l.index(root6, len(l.ranges6), func(i int) key { return l.ranges6[i].last })
+	l.bounds4 = l.index(root4, len(l.ranges4), l.ends4)
+	l.bounds6 = l.index(root6, len(l.ranges6), l.ends6)
 	return l, nil
 }
 
@@ -94,11 +99,13 @@ func (l *layout) add4(first, last key, class uint16) {
 	}
 }
 
-func (l *layout) add6(first, last key, class uint16) {
-	l.ranges6 = append(l.ranges6, range6{first: first, last: last, class: uint64(class)})
+func (l *layout) ends4(i int) (first, last key) {
+	r := l.ranges4[i]
+	return key{Lo: uint64(r.last - uint32(r.span))}, key{Lo: uint64(r.last)}
 }
 
-// slotPairs returns the slots as the elements of their array. Each directory has an even number.
-func (l *layout) slotPairs() [][2]uint32 {
-	return unsafe.Slice((*[2]uint32)(unsafe.Pointer(unsafe.SliceData(l.slots))), len(l.slots)/2)
+func (l *layout) ends6(i int) (first, last key) { return l.ranges6[i].first, l.ranges6[i].last }
+
+func (l *layout) add6(first, last key, class uint16) {
+	l.ranges6 = append(l.ranges6, range6{first: first, last: last, class: uint64(class)})
 }

@@ -39,7 +39,7 @@ func Compile(sets []*addrset.Set) (*Table, error) {
 	t := &Table{classes: l.classes, bounds4: l.bounds4, bounds6: l.bounds6, arrays: map[string]*ebpf.Map{}}
 	err = errors.Join(
 		addArray(t, "address_dirs", l.directories),
-		addArray(t, "address_slots", l.slotPairs()),
+		addArray(t, "address_slots", l.slots),
 		addArray(t, "address_ranges4", l.ranges4),
 		addArray(t, "address_ranges6", l.ranges6),
 	)
