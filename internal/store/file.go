@@ -147,12 +147,14 @@ func damaged(path string, cause error) error {
 	return fmt.Errorf("the store %s is %w: %w; restore it from a backup, or move it away to start without its bans", path, ErrDamaged, cause)
 }
 
+var errBadPage = errors.New("a page cannot be read")
+
 // guarded turns bbolt's panics, and faults in the file's mapping, into errors: a disk can fail while the file is open.
 func guarded(use func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if cause := recover(); cause != nil {
-			err = fmt.Errorf("unreadable page: %v", cause)
+			err = fmt.Errorf("%w (%v)", errBadPage, cause)
 		}
 	}()
 	return use()

@@ -40,6 +40,8 @@ type Store struct {
 
 	mu sync.Mutex
 	db *bolt.DB // nil while the file cannot be opened for writing
+	// broken is set once bbolt has panicked. It may still hold its locks, so that any call would hang, even Close.
+	broken error
 }
 
 // Open checks the whole store in dir, or creates the directory and the store. The caller closes it.
@@ -64,7 +66,7 @@ func Open(dir string) (*Store, error) {
 func (s *Store) Close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.db == nil {
+	if s.db == nil || s.broken != nil {
 		return nil
 	}
 	return s.db.Close()
@@ -119,23 +121,27 @@ type record interface{ encode() entry }
 
 func write[R record](bucket *bolt.Bucket, deletions, puts []R) error {
 	bucket.FillPercent = 0.9
-	for _, r := range deletions {
-		if err := bucket.Delete(r.encode().key); err != nil {
+	for _, e := range encodeInOrder(deletions) {
+		if err := bucket.Delete(e.key); err != nil {
 			return err
 		}
 	}
-	entries := make([]entry, len(puts))
-	for i, r := range puts {
-		entries[i] = r.encode()
-	}
-	// bbolt splits no node before the commit, so that keys out of order take quadratic time.
-	slices.SortFunc(entries, func(a, b entry) int { return bytes.Compare(a.key, b.key) })
-	for _, e := range entries {
+	for _, e := range encodeInOrder(puts) {
 		if err := bucket.Put(e.key, e.value); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// encodeInOrder sorts by key: bbolt splits no node before the commit, so that keys out of order take quadratic time.
+func encodeInOrder[R record](records []R) []entry {
+	entries := make([]entry, len(records))
+	for i, r := range records {
+		entries[i] = r.encode()
+	}
+	slices.SortFunc(entries, func(a, b entry) int { return bytes.Compare(a.key, b.key) })
+	return entries
 }
 
 // Revert returns the pending revert, or nil if there is none.
@@ -165,32 +171,45 @@ func (s *Store) SetRevert(r *Revert) error {
 	})
 }
 
-func (s *Store) view(read func(*bolt.Tx) error) (err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	db := s.db
-	if db == nil {
-		if db, err = openChecked(s.path, true); err != nil {
-			return err
+func (s *Store) view(read func(*bolt.Tx) error) error {
+	return s.use(func() (err error) {
+		db := s.db
+		if db == nil {
+			if db, err = openChecked(s.path, true); err != nil {
+				return err
+			}
+			defer db.Close()
 		}
-		defer db.Close()
-	}
-	if err := guarded(func() error { return db.View(read) }); err != nil {
-		return damaged(s.path, err)
-	}
-	return nil
+		if err := db.View(read); err != nil {
+			return damaged(s.path, err)
+		}
+		return nil
+	})
 }
 
-func (s *Store) update(change func(*bolt.Tx) error) (err error) {
+func (s *Store) update(change func(*bolt.Tx) error) error {
+	return s.use(func() (err error) {
+		if s.db == nil {
+			if s.db, err = openChecked(s.path, false); err != nil {
+				return err
+			}
+		}
+		if err := s.db.Update(change); err != nil {
+			return fmt.Errorf("write to the store %s: %w; check that its disk is writable and has room", s.path, err)
+		}
+		return nil
+	})
+}
+
+func (s *Store) use(transact func() error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.db == nil {
-		if s.db, err = openChecked(s.path, false); err != nil {
+	if s.broken == nil {
+		err := guarded(transact)
+		if !errors.Is(err, errBadPage) || errors.Is(err, ErrDamaged) {
 			return err
 		}
+		s.broken = damaged(s.path, err)
 	}
-	if err := guarded(func() error { return s.db.Update(change) }); err != nil {
-		return fmt.Errorf("write to the store %s: %w; check that its disk is writable and has room", s.path, err)
-	}
-	return nil
+	return s.broken
 }

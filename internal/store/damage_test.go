@@ -1,0 +1,145 @@
+package store
+
+import (
+	"bytes"
+	"errors"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	bolt "go.etcd.io/bbolt"
+)
+
+// refused checks that Open gives want for the content, names the file, and leaves it alone.
+func refused(t *testing.T, dir string, content []byte, err, want error) {
+	t.Helper()
+	path := filepath.Join(dir, FileName)
+	if !errors.Is(err, want) || !strings.Contains(err.Error(), path) {
+		t.Fatalf("got %v, want %q and the file's name", err, want)
+	}
+	after, err := os.ReadFile(path)
+	must(t, err)
+	if !bytes.Equal(after, content) {
+		t.Fatal("the file was changed")
+	}
+}
+
+func openContent(t *testing.T, dir string, content []byte) (*Store, error) {
+	t.Helper()
+	must(t, os.WriteFile(filepath.Join(dir, FileName), content, 0o600))
+	return Open(dir)
+}
+
+// deepStore returns a store with branch pages and free pages, cut to the pages in use, and its records.
+func deepStore(t *testing.T) ([]byte, Records) {
+	t.Helper()
+	s := open(t, t.TempDir())
+	must(t, errors.Join(s.Write(Change{Put: Records{Bans: manyBans(300)}}), s.Write(Change{Put: sample})))
+	records, err := s.Load()
+	must(t, err)
+	content, err := os.ReadFile(s.path)
+	must(t, err)
+	must(t, s.view(func(tx *bolt.Tx) error {
+		content = content[:tx.Size()]
+		return nil
+	}))
+	return content, records
+}
+
+func TestForeignAndNewerFilesAreRefused(t *testing.T) {
+	for name, test := range map[string]struct {
+		change func(*bolt.Tx) error
+		want   error
+	}{
+		"newer":      {func(tx *bolt.Tx) error { return tx.Bucket(bucketMeta).Put(keyFormat, []byte("2")) }, ErrNewer},
+		"no format":  {func(tx *bolt.Tx) error { return tx.DeleteBucket(bucketMeta) }, ErrDamaged},
+		"no bans":    {func(tx *bolt.Tx) error { return tx.DeleteBucket(bucketBans) }, ErrDamaged},
+		"bad record": {func(tx *bolt.Tx) error { return tx.Bucket(bucketBans).Put([]byte("a"), []byte("b")) }, ErrDamaged},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := copyOfSample(t)
+			edit(t, dir, test.change)
+			content, err := os.ReadFile(filepath.Join(dir, FileName))
+			must(t, err)
+			_, err = Open(dir)
+			refused(t, dir, content, err, test.want)
+		})
+	}
+}
+
+func TestGarbageAndTruncatedFilesAreRefused(t *testing.T) {
+	whole, _ := deepStore(t)
+	contents := [][]byte{[]byte("192.0.2.1\n"), bytes.Repeat([]byte("garbage\n"), 8192), make([]byte, 65536)}
+	for size := 0; size < len(whole); size += 1500 {
+		contents = append(contents, whole[:size])
+	}
+	dir := t.TempDir()
+	for _, content := range contents {
+		_, err := openContent(t, dir, content)
+		refused(t, dir, content, err, ErrDamaged)
+	}
+}
+
+// Damage never hangs or crashes, and either is refused or changes no record. The one exception is a page that is
+// swapped for a well-formed earlier version of itself.
+func TestRandomDamageIsRefusedOrHarmless(t *testing.T) {
+	whole, want := deepStore(t)
+	dir, random, pageSize := t.TempDir(), rand.New(rand.NewPCG(3, 4)), os.Getpagesize()
+	page := func(content []byte) []byte { return content[random.IntN(len(content)/pageSize)*pageSize:][:pageSize] }
+	refusals := 0
+	for round := range 1500 {
+		content := slices.Clone(whole)
+		switch round % 5 {
+		case 0:
+			content[random.IntN(len(content))] ^= 1 << random.IntN(8)
+		case 1:
+			clear(page(content))
+		case 2:
+			copy(page(content)[8:], page(content[2*pageSize:])[8:]) // another page's contents under the right number
+		default:
+			page(content)[random.IntN(100)] ^= 1 << random.IntN(8) // headers and elements
+		}
+		s, err := openContent(t, dir, content)
+		if err != nil {
+			refused(t, dir, content, err, ErrDamaged)
+			refusals++
+			continue
+		}
+		got, err := s.Load()
+		must(t, errors.Join(err, s.Close()))
+		if round%5 != 2 && !reflect.DeepEqual(got, want) {
+			t.Fatalf("round %d: the damage changed the records", round)
+		}
+	}
+	if refusals < 500 {
+		t.Fatalf("only %d files were refused, so the damage missed its mark", refusals)
+	}
+}
+
+func TestSoundFilesPassTheCheck(t *testing.T) {
+	dir, random, bans := t.TempDir(), rand.New(rand.NewPCG(5, 6)), manyBans(20_000)
+	some := func() []Ban { return bans[random.IntN(100):][:1<<random.IntN(15)] }
+	for range 40 {
+		s := open(t, dir)
+		must(t, s.Write(Change{Delete: Records{Bans: some()}, Put: Records{Bans: some()}}))
+		must(t, s.Write(Change{Delete: Records{Bans: some()}}))
+		must(t, s.SetRevert(&Revert{Deadline: noon, Text: make([]byte, random.IntN(20_000))}))
+		must(t, s.Close())
+	}
+	s := open(t, dir)
+	must(t, errors.Join(s.Write(Change{Delete: Records{Bans: bans}}), s.Close()))
+	wantRecords(t, open(t, dir), Records{})
+}
+
+func TestTruncationWhileOpenIsAnError(t *testing.T) {
+	s := open(t, copyOfSample(t))
+	must(t, os.Truncate(s.path, int64(2*os.Getpagesize())))
+	writeErr := s.Write(Change{Put: sample})
+	if _, loadErr := s.Load(); !errors.Is(writeErr, ErrDamaged) || !errors.Is(loadErr, ErrDamaged) {
+		t.Fatalf("Write: %v\nLoad: %v", writeErr, loadErr)
+	}
+}
