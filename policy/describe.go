@@ -94,7 +94,7 @@ func (r Rule) describeBan() string {
 func (l Limit) describe() string {
 	s := "Allows "
 	if l.Observe {
-		s = "Observed only: would allow "
+		s = "Observed: would allow "
 	}
 	s += l.describeKey()
 	atOnce := l.Counts.describe(l.Counts.format(l.Burst))

@@ -1,14 +1,16 @@
 package policy
 
 import (
+	"slices"
 	"strings"
 	"testing"
 )
 
 func TestDescribe(t *testing.T) {
-	rehearsal := withRule("match: {protocol: [tcp, 99], from: {file: a}}, limits: {packets: 1/s, observe: true}, ban: {after: 1, max: 10min}")
-	rules := append(parse(t, fullPolicy()).Rules, parse(t, rehearsal).Rules...)
-	rules = append(rules, parse(t, withMatch("ports: ["+numbered(20, "%d, ")+"]")).Rules...)
+	rehearsal := withRule("match: {protocol: [tcp, 99], from: {file: a}}, " +
+		"limits: {packets: 1/s, observe: true}, ban: {after: 1, max: 10min}")
+	manyPorts := withMatch("ports: [" + numbered(20, "%d, ") + "]")
+	rules := slices.Concat(parse(t, fullPolicy()).Rules, parse(t, rehearsal).Rules, parse(t, manyPorts).Rules)
 
 	got := each(rules, func(r Rule) string { return strings.Join(r.Describe(), "\n") })
 	equal(t, got, []string{
@@ -22,7 +24,7 @@ Allows each source (IPv4 /32, IPv6 /64) at most 600 new connections in any 1min.
 Allows each subnet (IPv4 /20, IPv6 /48) 200 new connections at once, then 200/s: at most 12200 in any 1min.
 Allows all sources together 5000 stray TCP packets at once, then 5000/s: at most 305000 in any 1min.
 Allows each source (IPv4 /32, IPv6 /64) at most 100 open TCP connections.
-Observed only: would allow each source (IPv4 /32, IPv6 /64) 3 new connections at once, then 5/2s: at most 153 in any 1min.
+Observed: would allow each source (IPv4 /32, IPv6 /64) 3 new connections at once, then 5/2s: at most 153 in any 1min.
 Sets no ceiling: the total grows with the number of sources.
 Refuses the excess, and answers a new connection with a reset.
 Bans a source from the whole host for 5min after 200 refusals within 30s, doubling on each repeat up to 2h.`,
@@ -36,7 +38,7 @@ Allows each source (IPv4 /32, IPv6 /64) 1 packet at once, then 1/h: at most 2 in
 Sets no ceiling: the total grows with the number of sources.
 Drops the excess.`,
 		`Matches tcp or protocol 99 from the addresses in /etc/xdplimit/a.
-Observed only: would allow each source (IPv4 /32, IPv6 /64) 1 packet at once, then 1/s: at most 61 in any 1min.
+Observed: would allow each source (IPv4 /32, IPv6 /64) 1 packet at once, then 1/s: at most 61 in any 1min.
 Refuses nothing: every limit is only observed.
 Would ban a source from this rule for 10min after 1 refusal within 1min.`,
 		`Matches tcp or udp to port 0, 1, 2, 3, 4, 5, 6, 7 or 12 more.

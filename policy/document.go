@@ -45,7 +45,8 @@ func (a anchors) convert(source ast.Node) (*node, error) {
 		if n, ok := a[name]; ok {
 			return n, nil
 		}
-		return nil, fault("no anchor is named "+quote(name), "define it above, or put quotes around a glob that starts with *")
+		return nil, fault("no anchor is named "+quote(name),
+			"define it above, or put quotes around a glob that starts with *")
 	case *ast.MappingNode:
 		return a.mapping(source)
 	case *ast.SequenceNode:

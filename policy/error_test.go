@@ -141,10 +141,12 @@ func TestFaults(t *testing.T) {
 	}
 }
 
-const wordyLimit = "  - {packets: 1/s, burst: %d1, per: subnet, prefix: {ipv4: 8, ipv6: 8}, algorithm: token-bucket, observe: true}\n"
+const wordyLimit = "  - {packets: 1/s, burst: %d1, per: subnet, prefix: {ipv4: 8, ipv6: 8}, " +
+	"algorithm: token-bucket, observe: true}\n"
 
 func largestPolicy() string {
-	return "rules:\n" + numbered(MaxRules, "- name: r%[1]d\n  match: {ports: %[1]d}\n  limits:\n"+numbered(MaxLimitsPerRule, wordyLimit))
+	limits := numbered(MaxLimitsPerRule, wordyLimit)
+	return "rules:\n" + numbered(MaxRules, "- name: r%[1]d\n  match: {ports: %[1]d}\n  limits:\n"+limits)
 }
 
 func TestSizeLimits(t *testing.T) {

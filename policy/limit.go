@@ -82,7 +82,8 @@ func (l *Limit) setWindow(text string) error {
 	case err != nil:
 		return err
 	case !count.IsInt():
-		return fault("a sliding window holds a whole number, unlike "+quote(text), "lengthen the window, as in "+rate.Format(l.Counts))
+		return fault("a sliding window holds a whole number, unlike "+quote(text),
+			"lengthen the window, as in "+rate.Format(l.Counts))
 	case rate.Period < minWindow || rate.Period > year:
 		return fault("a sliding window cannot be "+FormatDuration(rate.Period)+" long", "make it from 10ms to 365d")
 	}
@@ -138,7 +139,8 @@ func readLimit(n *node) (Limit, error) {
 		return Limit{}, err
 	}
 	if d.Counts == "" {
-		return Limit{}, fault("the limit counts nothing", `add connections, packets, bytes, strays or concurrent, as in "connections: 20/s"`)
+		return Limit{}, fault("the limit counts nothing",
+			`add connections, packets, bytes, strays or concurrent, as in "connections: 20/s"`)
 	}
 	limit, err := d.WithRate(d.amount, d.Burst)
 	return limit, onLine(n.get(string(d.Counts)).line, err)
@@ -159,14 +161,16 @@ func (d *limitDraft) setPer(s string) (err error) {
 	d.Per, err = oneOf("choice for per", PerFlow, PerSource, PerSubnet, PerDestination, PerRule)(s)
 	d.Prefix = defaultPrefixes[d.Per]
 	if d.Per == PerFlow && (d.Counts == Connections || d.Counts == Concurrent) {
-		return fault(fmt.Sprintf("a flow is one connection, so %s per flow means nothing", d.Counts), "count per source, or limit packets or bytes")
+		return fault(fmt.Sprintf("a flow is one connection, so %s per flow means nothing", d.Counts),
+			"count per source, or limit packets or bytes")
 	}
 	return err
 }
 
 func (d *limitDraft) readPrefix(n *node) error {
 	if _, ok := defaultPrefixes[d.Per]; !ok {
-		return fault(fmt.Sprintf("a limit per %s has no prefix", d.Per), "remove it, or count per source, subnet or destination")
+		return fault(fmt.Sprintf("a limit per %s has no prefix", d.Per),
+			"remove it, or count per source, subnet or destination")
 	}
 	return n.decode("prefix", []field{
 		{"ipv4", into(&d.Prefix.IPv4, prefixLength(32))},
@@ -192,7 +196,8 @@ func (d *limitDraft) setBurst(s string) error {
 		return err
 	}
 	if !amount.IsInt() || amount.Sign() == 0 || !amount.Num().IsUint64() {
-		return fault(quote(s)+" cannot be a burst", "write a whole number from 1 to "+d.Counts.format(d.Counts.bounds().maxBurst))
+		return fault(quote(s)+" cannot be a burst",
+			"write a whole number from 1 to "+d.Counts.format(d.Counts.bounds().maxBurst))
 	}
 	d.Burst = amount.Num().Uint64()
 	return nil

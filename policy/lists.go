@@ -58,7 +58,8 @@ func (b *builder) entryOf(list *AddressList) reader {
 
 func (b *builder) readGroups(n *node) error {
 	if n.kind != mapping && n.kind != nothing {
-		return fault("groups must be names, each with its addresses", `write "partners: [198.51.100.0/24]", with no "-" before it`)
+		return fault("groups must be names, each with its addresses",
+			`write "partners: [198.51.100.0/24]", with no "-" before it`)
 	}
 	for _, e := range n.entries {
 		name := e.key.text
@@ -120,7 +121,8 @@ func (b *builder) readSource(n *node) (Source, error) {
 	case err != nil:
 		return s, err
 	case (s.File == "") == (s.URL == nil):
-		return s, fault("a list source takes exactly one of file and url", "write {file: PATH} or {url: URL}, one for each source")
+		return s, fault("a list source takes exactly one of file and url",
+			"write {file: PATH} or {url: URL}, one for each source")
 	case s.URL == nil && s.Refresh != 0:
 		return s, n.get("refresh").fault("refresh applies only to a url", "remove it: a file is read again on each reload")
 	case s.URL != nil && s.Refresh == 0:
@@ -146,9 +148,11 @@ func parseURL(s string) (*url.URL, error) {
 	u, err := url.Parse(s)
 	switch {
 	case err != nil || !printable(u.Host):
-		return nil, fault("the url is malformed", "write https://HOST/PATH, and percent-encode special characters in a password")
+		return nil, fault("the url is malformed",
+			"write https://HOST/PATH, and percent-encode special characters in a password")
 	case u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "":
-		return nil, fault("the url does not start with http:// or https:// and a host", "write https://HOST/PATH, or {file: PATH}")
+		return nil, fault("the url does not start with http:// or https:// and a host",
+			"write https://HOST/PATH, or {file: PATH}")
 	}
 	return u, nil
 }

@@ -53,7 +53,8 @@ func parsePorts(s string) (PortRange, error) {
 	last, lastErr := strconv.ParseUint(high, 10, 16)
 	switch {
 	case firstErr != nil || lastErr != nil:
-		return PortRange{}, fault(quote(s)+" is no port or range of ports", "write numbers up to 65535, as in [80, 443, 8000-8099]")
+		return PortRange{}, fault(quote(s)+" is no port or range of ports",
+			"write numbers up to 65535, as in [80, 443, 8000-8099]")
 	case first > last:
 		return PortRange{}, fault("the range "+quote(s)+" runs backwards", fmt.Sprintf("write %d-%d", last, first))
 	}
@@ -78,7 +79,8 @@ func (b *builder) readMatch(n *node, rule *Rule) error {
 		return err
 	}
 	if from, to := families(m.From), families(m.To); from&to == 0 {
-		return fault("from and to have no IP version in common, so the rule can never match", "give both IPv4 addresses, or both IPv6")
+		return fault("from and to have no IP version in common, so the rule can never match",
+			"give both IPv4 addresses, or both IPv6")
 	}
 	return m.settlePorts()
 }
@@ -107,7 +109,8 @@ func (m *Match) settlePorts() error {
 	}
 	for _, protocol := range m.Protocols {
 		if !protocol.HasPorts() {
-			return fault(fmt.Sprintf("protocol %s has no ports, so it can never match", protocol), "remove the ports, or give it a rule of its own")
+			return fault(fmt.Sprintf("protocol %s has no ports, so it can never match", protocol),
+				"remove the ports, or give it a rule of its own")
 		}
 	}
 	return nil

@@ -66,7 +66,8 @@ type reader func(*node) error
 func (n *node) decode(what string, fields []field) error {
 	keys := each(fields, func(f field) string { return f.key })
 	if n.kind != mapping {
-		return n.fault(what+" must be keys and values", `write "key: value", with a space after the colon; the keys are `+join(keys, "and"))
+		return n.fault(what+" must be keys and values",
+			`write "key: value", with a space after the colon; the keys are `+join(keys, "and"))
 	}
 	for _, e := range n.entries {
 		if !slices.Contains(keys, strings.ToLower(e.key.text)) {
@@ -97,7 +98,8 @@ func text(use func(string) error) reader {
 	return func(n *node) error {
 		switch {
 		case n.kind == sequence || n.kind == mapping:
-			return n.fault("a single value belongs here, not a list or keys", "write one value, in quotes if it holds a colon or brackets")
+			return n.fault("a single value belongs here, not a list or keys",
+				"write one value, in quotes if it holds a colon or brackets")
 		case n.text == "":
 			return n.fault("a value is missing", "write one, or remove the key")
 		}

@@ -99,7 +99,8 @@ func TestEveryKey(t *testing.T) {
 }
 
 func TestDefaults(t *testing.T) {
-	equal(t, parse(t, "allow:\nblock: []\ngroups:\nrules: []"), &Policy{Mode: Enforce, Capacity: Capacity{250_000, 250_000, 250_000}})
+	equal(t, parse(t, "allow:\nblock: []\ngroups:\nrules: []"),
+		&Policy{Mode: Enforce, Capacity: Capacity{250_000, 250_000, 250_000}})
 	equal(t, parse(t, "rules: {name: a, limits: {packets: 1/s}, ban: {after: 1, for: 7d}}").Rules[0].Ban.Max, 7*day)
 }
 
@@ -122,34 +123,39 @@ func TestFileAsPeopleSaveIt(t *testing.T) {
 }
 
 func TestSpellingsThatMeanTheSame(t *testing.T) {
-	for typed, plain := range map[string]string{
-		"MODE: Observe":                                                               "mode: observe",
-		"mode:\t' observe '":                                                          "mode: observe",
-		"mode: |\n  observe":                                                          "mode: observe",
-		"capacity: {flows: 1_000_000}":                                                "capacity: {flows: 1000000}",
-		"allow: 192.0.2.77/24":                                                        "allow: [192.0.2.0/24]",
-		"allow: 192.0.2.0 - 192.0.2.255":                                              "allow: 192.0.2.0 / 24",
-		"allow: [::ffff:192.0.2.1, ::FFFF:c000:2ff/120]":                              "allow: [192.0.2.1, 192.0.2.0/24]",
-		"allow: [::1, 2001:DB8::, ::/0]":                                              `allow: ["::1", "2001:db8::", "::/0"]`,
-		"allow:\n- 1:2:3:4:5:6:7:8":                                                   `allow: "1:2:3:4:5:6:7:8"`,
-		"allow:\n- 2001:db8::\nblock: ::":                                             `{"allow":"2001:db8::","block":["::"]}`,
-		withMatch("from: [2001:db8::1, ::/0, 1::-2::]"):                               withMatch("from: ['2001:db8::1', '::/0', '1::-2::']"),
-		"# C:\\\nmode: observe":                                                       "mode: observe",
-		"allow: {file: ./lists/../a.txt}":                                             "allow: {file: /etc/xdplimit/a.txt}",
-		withMatch("protocol: [UDP, 6, tcp], ports: 010"):                              withMatch("ports: 10"),
-		withMatch("ports: 1 – 5"):                                                     withMatch("ports: 1-5"),
-		withLimit("Packets: 010 / Sec, burst: 010"):                                   withLimit("packets: 10/s"),
-		withLimit("packets: 1/s, prefix: {IPv4: /32}"):                                withLimit("packets: 1/s, observe: no"),
-		withLimit("bytes: 8Mbit/s, burst: 1 MiB"):                                     withLimit("bytes: 1000000/s, burst: 1048576"),
-		withLimit("bytes: 1kB/s"):                                                     withLimit("bytes: 1kB/s, burst: 65600"),
-		withLimit("packets: 1/m, algorithm: Token_Bucket"):                            withLimit("packets: 1/min"),
-		"allow: &a [192.0.2.1]\ngroups: {g: *a}":                                      "allow: 192.0.2.1\ngroups: {g: 192.0.2.1}",
-		withMatch("from: [g, g]") + "\ngroups: {g: [::1]}":                            "groups: {g: [::1]}\n" + withMatch("from: g"),
-		"capacity: {bans: 99, <<: [{bans: 70, flows: 71}, {flows: 72, sources: 73}]}": "capacity: {bans: 99, flows: 71, sources: 73}",
-		"rules:\n- &a {name: a, match: {ports: 1}, action: drop}\n- <<: *a\n  name: b\n  match: {ports: 2}": "rules:\n" +
-			"- {name: a, match: {ports: 1}, action: drop}\n- {name: b, match: {ports: 2}, action: drop}",
+	for _, c := range []struct{ typed, plain string }{
+		{"MODE: Observe", "mode: observe"},
+		{"mode:\t' observe '", "mode: observe"},
+		{"mode: |\n  observe", "mode: observe"},
+		{"capacity: {flows: 1_000_000}", "capacity: {flows: 1000000}"},
+		{"allow: 192.0.2.77/24", "allow: [192.0.2.0/24]"},
+		{"allow: 192.0.2.0 - 192.0.2.255", "allow: 192.0.2.0 / 24"},
+		{"allow: [::ffff:192.0.2.1, ::FFFF:c000:2ff/120]", "allow: [192.0.2.1, 192.0.2.0/24]"},
+		{"allow: [::1, 2001:DB8::, ::/0]", `allow: ["::1", "2001:db8::", "::/0"]`},
+		{"allow:\n- 1:2:3:4:5:6:7:8", `allow: "1:2:3:4:5:6:7:8"`},
+		{"allow:\n- 2001:db8::\nblock: ::", `{"allow":"2001:db8::","block":["::"]}`},
+		{withMatch("from: [2001:db8::1, ::/0, 1::-2::]"), withMatch("from: ['2001:db8::1', '::/0', '1::-2::']")},
+		{"# C:\\\nmode: observe", "mode: observe"},
+		{"allow: {file: ./lists/../a.txt}", "allow: {file: /etc/xdplimit/a.txt}"},
+		{withMatch("protocol: [UDP, 6, tcp], ports: 010"), withMatch("ports: 10")},
+		{withMatch("ports: 1 – 5"), withMatch("ports: 1-5")},
+		{withLimit("Packets: 010 / Sec, burst: 010"), withLimit("packets: 10/s")},
+		{withLimit("packets: 1/s, prefix: {IPv4: /32}"), withLimit("packets: 1/s, observe: no")},
+		{withLimit("bytes: 8Mbit/s, burst: 1 MiB"), withLimit("bytes: 1000000/s, burst: 1048576")},
+		{withLimit("bytes: 1kB/s"), withLimit("bytes: 1kB/s, burst: 65600")},
+		{withLimit("packets: 1/m, algorithm: Token_Bucket"), withLimit("packets: 1/min")},
+		{"allow: &a [192.0.2.1]\ngroups: {g: *a}", "allow: 192.0.2.1\ngroups: {g: 192.0.2.1}"},
+		{withMatch("from: [g, g]") + "\ngroups: {g: [::1]}", "groups: {g: [::1]}\n" + withMatch("from: g")},
+		{
+			"capacity: {bans: 99, <<: [{bans: 70, flows: 71}, {flows: 72, sources: 73}]}",
+			"capacity: {bans: 99, flows: 71, sources: 73}",
+		},
+		{
+			"rules:\n- &a {name: a, match: {ports: 1}, action: drop}\n- <<: *a\n  name: b\n  match: {ports: 2}",
+			"rules:\n- {name: a, match: {ports: 1}, action: drop}\n- {name: b, match: {ports: 2}, action: drop}",
+		},
 	} {
-		t.Run(typed, func(t *testing.T) { equal(t, parse(t, typed), parse(t, plain)) })
+		t.Run(c.typed, func(t *testing.T) { equal(t, parse(t, c.typed), parse(t, c.plain)) })
 	}
 }
 
@@ -178,7 +184,8 @@ func TestManualExamples(t *testing.T) {
 }
 
 func TestFromFlags(t *testing.T) {
-	equal(t, must(FromFlags(Flags{Rate: "5/s"})), parse(t, "rules: {name: default, match: {protocol: tcp}, limits: {connections: 5/s}}"))
+	equal(t, must(FromFlags(Flags{Rate: "5/s"})),
+		parse(t, "rules: {name: default, match: {protocol: tcp}, limits: {connections: 5/s}}"))
 	equal(t, must(FromFlags(Flags{
 		Interfaces: []string{"eth0"}, Rate: "5/s", Burst: 10, Protocols: []string{"udp, tcp"},
 		Ports: []string{"80,443", "8000-8099"}, Allow: []string{"192.0.2.0/24"}, Observe: true,
@@ -208,7 +215,8 @@ func FuzzParse(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		p, err := Parse(testPath, []byte(text))
 		if err != nil {
-			if e, ok := errors.AsType[*Error](err); !ok || e.Cause == "" || e.Cure == "" || strings.ContainsAny(e.Error(), "\n\r\x1b") {
+			e, ok := errors.AsType[*Error](err)
+			if !ok || e.Cause == "" || e.Cure == "" || strings.ContainsAny(e.Error(), "\n\r\x1b") {
 				t.Fatalf("unfit error %q", err)
 			}
 			return

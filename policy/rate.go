@@ -29,14 +29,16 @@ func parseRate(text string, counts Counted) (Rate, *big.Rat, error) {
 	}
 	period, err := ParseDuration(span)
 	if err != nil {
-		return Rate{}, nil, fault(quote(text)+" has no time after the slash", "use ms, s, min, h or d, as in "+counts.exampleRates())
+		return Rate{}, nil, fault(quote(text)+" has no time after the slash",
+			"use ms, s, min, h or d, as in "+counts.exampleRates())
 	}
 
 	perNanosecond := new(big.Rat).Quo(count, big.NewRat(int64(period), 1))
 	fastest := Rate{Count: counts.bounds().perSecond, Period: time.Second}
 	switch {
 	case count.Sign() == 0:
-		return Rate{}, nil, fault("a rate cannot be zero", `to refuse everything, write a rule with "action: drop" and no limits`)
+		return Rate{}, nil, fault("a rate cannot be zero",
+			`to refuse everything, write a rule with "action: drop" and no limits`)
 	case perNanosecond.Cmp(big.NewRat(1, int64(year))) < 0:
 		return Rate{}, nil, fault("the rate "+quote(text)+" is too low", "write 1/365d or more")
 	case perNanosecond.Cmp(big.NewRat(int64(fastest.Count), int64(fastest.Period))) > 0:
@@ -67,11 +69,3 @@ func (r Rate) Format(counts Counted) string {
 
 // String returns the rate with a plain count, such as 60/min.
 func (r Rate) String() string { return r.Format(Packets) }
-
-// PerSecond returns the rate for display; Count and Period are the exact one.
-func (r Rate) PerSecond() float64 {
-	if r.Period == 0 {
-		return 0
-	}
-	return float64(r.Count) / r.Period.Seconds()
-}

@@ -24,7 +24,7 @@ func TestParseRate(t *testing.T) {
 		Packets: {
 			"5/s": {5, time.Second}, "0.5/s": {1, 2 * time.Second}, ".1/s": {1, 10 * time.Second},
 			"60/min": {60, time.Minute}, "17/30s": {17, 30 * time.Second}, "2/H": {2, time.Hour},
-			" 3 / 2 days ": {3, 2 * day}, "1/365d": {1, year}, "1_000_000_000/s": {1e9, time.Second},
+			"3 / 2 days": {3, 2 * day}, "1/365d": {1, year}, "1_000_000_000/s": {1e9, time.Second},
 		},
 		Bytes: {
 			"10MB/s": {1e7, time.Second}, "100Mbit/s": {12_500_000, time.Second}, "1.5 KiB/s": {1536, time.Second},
@@ -55,7 +55,9 @@ func TestRatesAreExact(t *testing.T) {
 		name string
 		size *big.Rat
 	}
-	sizes := []unit{{"", big.NewRat(1, 1)}, {"kB", big.NewRat(1000, 1)}, {"MiB", big.NewRat(1<<20, 1)}, {"bit", big.NewRat(1, 8)}}
+	sizes := []unit{
+		{"", big.NewRat(1, 1)}, {"kB", big.NewRat(1000, 1)}, {"MiB", big.NewRat(1<<20, 1)}, {"bit", big.NewRat(1, 8)},
+	}
 	times := []unit{{"s", big.NewRat(1e9, 1)}, {"min", big.NewRat(60e9, 1)}, {"h", big.NewRat(3600e9, 1)}}
 	rapid.Check(t, func(t *rapid.T) {
 		hundredths, periods := rapid.Int64Range(10, 1e7).Draw(t, "hundredths"), rapid.Int64Range(1, 90).Draw(t, "periods")

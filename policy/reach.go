@@ -52,7 +52,8 @@ func (b *builder) checkReachable() error {
 				}
 			}
 			cause := fmt.Sprintf("rule %q can never match: all of its packets go to %s", rule.Name, join(names, "or"))
-			return onLine(b.ruleLines[i], fault(cause, "the first match decides, so move it up, or put its limits in the earlier rule"))
+			return onLine(b.ruleLines[i], fault(cause,
+				"the first match decides, so move it up, or put its limits in the earlier rule"))
 		}
 		earlier.add(i)
 	}

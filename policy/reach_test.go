@@ -76,7 +76,8 @@ func TestHiddenRulesAgainstEveryPacket(t *testing.T) {
 			}
 		}
 		_, err := Parse(testPath, withMatches(matches...))
-		if want := fmt.Sprintf(`rule "r%d" can never match`, len(matches)-1); err == nil || !strings.Contains(err.Error(), want) {
+		want := fmt.Sprintf(`rule "r%d" can never match`, len(matches)-1)
+		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Fatalf("got %v, want %s", err, want)
 		}
 	})

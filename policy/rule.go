@@ -26,7 +26,8 @@ func newRule() Rule { return Rule{Action: Drop, IdleTCP: DefaultIdleTCP, IdleOth
 
 func (b *builder) readRule(n *node) error {
 	if len(b.policy.Rules) == MaxRules {
-		return fault(fmt.Sprintf("a policy has at most %d rules", MaxRules), "merge rules that share their limits, with lists of ports or with groups")
+		return fault(fmt.Sprintf("a policy has at most %d rules", MaxRules),
+			"merge rules that share their limits, with lists of ports or with groups")
 	}
 	r := newRule()
 	err := n.decode("a rule", []field{
@@ -43,7 +44,8 @@ func (b *builder) readRule(n *node) error {
 	case r.Name == "":
 		return fault("the rule has no name", `add one, as in "name: web"`)
 	case len(r.Limits) == 0 && n.get("action") == nil:
-		return fault("rule "+quote(r.Name)+" has neither limits nor an action", "add limits, or an action for all that it matches: pass, drop or reject")
+		return fault("rule "+quote(r.Name)+" has neither limits nor an action",
+			"add limits, or an action for all that it matches: pass, drop or reject")
 	}
 	b.policy.Rules = append(b.policy.Rules, r)
 	b.ruleLines = append(b.ruleLines, n.line)
@@ -55,21 +57,24 @@ func (b *builder) parseRuleName(name string) (string, error) {
 		return "", fault("the name "+quote(name)+" is reserved for packets that match no rule", "choose another")
 	}
 	if i := slices.IndexFunc(b.policy.Rules, func(r Rule) bool { return r.Name == name }); i >= 0 {
-		return "", fault(fmt.Sprintf("the rule on line %d is already named %s", b.ruleLines[i], quote(name)), "give each rule its own name")
+		return "", fault(fmt.Sprintf("the rule on line %d is already named %s", b.ruleLines[i], quote(name)),
+			"give each rule its own name")
 	}
 	return name, checkName(name)
 }
 
 func (r *Rule) readLimit(n *node) error {
 	if len(r.Limits) == MaxLimitsPerRule {
-		return fault(fmt.Sprintf("rule %s has more than %d limits", quote(r.Name), MaxLimitsPerRule), "remove one, or split the rule")
+		return fault(fmt.Sprintf("rule %s has more than %d limits", quote(r.Name), MaxLimitsPerRule),
+			"remove one, or split the rule")
 	}
 	limit, err := readLimit(n)
 	if err != nil {
 		return err
 	}
 	if (limit.Counts == Strays || limit.Counts == Concurrent) && !r.Match.HasProtocol(TCP) {
-		return fault(string(limit.Counts)+" counts only TCP, which the rule cannot match", "limit connections or packets, or add tcp to the protocols")
+		return fault(string(limit.Counts)+" counts only TCP, which the rule cannot match",
+			"limit connections or packets, or add tcp to the protocols")
 	}
 	r.Limits = append(r.Limits, limit)
 	return nil
@@ -79,7 +84,8 @@ func (r *Rule) setAction(s string) (err error) {
 	r.Action, err = oneOf("action", Drop, Pass, Reject)(s)
 	switch {
 	case r.Action == Pass && len(r.Limits) > 0:
-		return fault(`with "action: pass" the limits would refuse nothing`, `remove the action; to rehearse a limit, give it "observe: true"`)
+		return fault(`with "action: pass" the limits would refuse nothing`,
+			`remove the action; to rehearse a limit, give it "observe: true"`)
 	case r.Action == Reject && !r.Match.HasProtocol(TCP):
 		return fault("reject answers only TCP, which the rule cannot match", `write "action: drop"`)
 	}
@@ -109,9 +115,11 @@ func (r *Rule) readBan(n *node) error {
 	case ban.After == 0:
 		return fault("the ban does not say how many refusals earn it", `add that, as in "after: 100"`)
 	case ban.Max < ban.For:
-		return n.get("max").fault(fmt.Sprintf("max is shorter than the first ban, of %s", FormatDuration(ban.For)), `raise "max", or lower "for"`)
+		return n.get("max").fault(fmt.Sprintf("max is shorter than the first ban, of %s", FormatDuration(ban.For)),
+			`raise "max", or lower "for"`)
 	case !slices.ContainsFunc(r.Limits, Limit.Own):
-		return fault("only a source's own limits earn it a ban, and the rule has none", "add a limit per source or per flow, or remove the ban")
+		return fault("only a source's own limits earn it a ban, and the rule has none",
+			"add a limit per source or per flow, or remove the ban")
 	}
 	r.Ban = &ban
 	return nil

@@ -150,7 +150,8 @@ func (s *shape) advance(t *token.Token, isKey bool) error {
 	case t.Type == token.SequenceEndType || t.Type == token.MappingEndType:
 		s.brackets = max(s.brackets-1, 0)
 	case isKey && len(t.Value) > maxKeyLength:
-		return fault(fmt.Sprintf("the key is longer than %d bytes", maxKeyLength), "put quotes around a value that holds a colon")
+		return fault(fmt.Sprintf("the key is longer than %d bytes", maxKeyLength),
+			"put quotes around a value that holds a colon")
 	case t.Type == token.MappingKeyType:
 		return fault(`"?" starts a complex YAML key`, "remove it, or put quotes around the value")
 	case t.Type == token.TagType:
@@ -165,7 +166,8 @@ func (s *shape) advance(t *token.Token, isKey bool) error {
 		s.indentTo(t.Position.Column)
 	}
 	if len(s.indents)+s.brackets > maxDepth {
-		return fault(fmt.Sprintf("the policy is nested more than %d deep", maxDepth), "check the indentation, and close every bracket")
+		return fault(fmt.Sprintf("the policy is nested more than %d deep", maxDepth),
+			"check the indentation, and close every bracket")
 	}
 	return nil
 }

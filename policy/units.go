@@ -15,7 +15,7 @@ const (
 )
 
 // quantityPattern matches a decimal number and the unit after it, at the start of a text.
-var quantityPattern = regexp.MustCompile(`^([0-9][0-9_]{0,29}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})\p{Zs}*([A-Za-z]*)\p{Zs}*`)
+var quantityPattern = regexp.MustCompile(`^(\d[\d_]{0,29}(?:\.\d{1,20})?|\.\d{1,20})\p{Zs}*([A-Za-z]*)\p{Zs}*`)
 
 // cutQuantity takes a number and its unit off the front of s. The number is nil if s starts with none.
 func cutQuantity(s string) (number *big.Rat, unit, rest string) {
@@ -63,7 +63,8 @@ func ParseDuration(text string) (time.Duration, error) {
 		rest = tail
 	}
 	if total.Sign() == 0 || !total.IsInt() || !total.Num().IsInt64() {
-		return 0, fault("the time "+quote(text)+" is out of range", "write more than zero and less than 292 years, in whole nanoseconds")
+		return 0, fault("the time "+quote(text)+" is out of range",
+			"write more than zero and less than 292 years, in whole nanoseconds")
 	}
 	return time.Duration(total.Num().Int64()), nil
 }
@@ -72,7 +73,8 @@ func durationBetween(least, most time.Duration) func(string) (time.Duration, err
 	return func(s string) (time.Duration, error) {
 		d, err := ParseDuration(s)
 		if err == nil && (d < least || d > most) {
-			return 0, fault("the time "+quote(s)+" is out of range", "write from "+FormatDuration(least)+" to "+FormatDuration(most))
+			return 0, fault("the time "+quote(s)+" is out of range",
+				"write from "+FormatDuration(least)+" to "+FormatDuration(most))
 		}
 		return d, err
 	}
@@ -96,7 +98,15 @@ var sizePrefixes = []struct {
 	name   string
 	factor uint64
 }{
-	{"Ti", 1 << 40}, {"T", 1e12}, {"Gi", 1 << 30}, {"G", 1e9}, {"Mi", 1 << 20}, {"M", 1e6}, {"Ki", 1 << 10}, {"k", 1e3}, {"", 1},
+	{"Ti", 1 << 40},
+	{"T", 1e12},
+	{"Gi", 1 << 30},
+	{"G", 1e9},
+	{"Mi", 1 << 20},
+	{"M", 1e6},
+	{"Ki", 1 << 10},
+	{"k", 1e3},
+	{"", 1},
 }
 
 // parseAmount reads a number of things, or a size where bytes are counted.
