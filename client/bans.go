@@ -1,0 +1,84 @@
+package client
+
+import (
+	"context"
+	"iter"
+	"time"
+)
+
+// DefaultTerm is how long a ban or an allowance lasts unless its request says otherwise.
+const DefaultTerm = time.Hour
+
+// Ban is an operator's ban or an automatic one.
+type Ban struct {
+	Address  Address    `json:"address"`
+	Expires  *time.Time `json:"expires"` // nil for a permanent ban
+	Reason   string     `json:"reason"`
+	Created  time.Time  `json:"created"`
+	Tag      string     `json:"tag,omitempty"`      // its owner
+	Rule     string     `json:"rule,omitempty"`     // set if the ban is automatic
+	Observed bool       `json:"observed,omitempty"` // an automatic ban that is only reported
+}
+
+// BanRequest bans all of its addresses, or none.
+type BanRequest struct {
+	Addresses []Address `json:"addresses"`
+	For       Duration  `json:"for,omitempty"` // zero is DefaultTerm
+	Permanent bool      `json:"permanent,omitempty"`
+	Reason    string    `json:"reason,omitempty"`
+	Tag       string    `json:"tag,omitempty"`     // an owner, whose bans can be lifted apart from others'
+	DryRun    bool      `json:"dry_run,omitempty"` // check, list what would be cut, and change nothing
+	Force     bool      `json:"force,omitempty"`   // even if that would lock an operator out
+}
+
+// BanResult says what a BanRequest did, or would do.
+type BanResult struct {
+	Banned  int        `json:"banned"`
+	Expires *time.Time `json:"expires"`
+	Cut     []Flow     `json:"cut,omitzero"` // of a dry run: the connections that would be cut
+}
+
+// UnbanRequest lifts the bans inside Addresses, or else those made in the last Since.
+type UnbanRequest struct {
+	Addresses []Address `json:"addresses,omitempty"`
+	Since     Duration  `json:"since,omitempty"`
+	Tag       string    `json:"tag,omitempty"` // lift only this owner's bans
+}
+
+// UnbanResult says what an UnbanRequest did.
+type UnbanResult struct {
+	Lifted    int   `json:"lifted"`
+	Remaining []Ban `json:"remaining,omitempty"` // some of the bans that still cover one of the addresses
+}
+
+// AllowRequest frees sources from every list, ban and limit, for a time.
+type AllowRequest struct {
+	Addresses []Address `json:"addresses"`
+	For       Duration  `json:"for,omitempty"` // zero is DefaultTerm
+}
+
+// AllowResult says what an AllowRequest did.
+type AllowResult struct {
+	Allowed int       `json:"allowed"`
+	Expires time.Time `json:"expires"`
+}
+
+// Ban returns once the bans are in the kernel and on disk.
+func (c *Client) Ban(ctx context.Context, request BanRequest) (BanResult, error) {
+	return post[BanResult](ctx, c, "/v1/bans", request)
+}
+
+// Unban lifts bans, automatic ones too, and clears those sources' buckets and record.
+func (c *Client) Unban(ctx context.Context, request UnbanRequest) (UnbanResult, error) {
+	return post[UnbanResult](ctx, c, "/v1/unban", request)
+}
+
+// Allow frees sources at once.
+func (c *Client) Allow(ctx context.Context, request AllowRequest) (AllowResult, error) {
+	return post[AllowResult](ctx, c, "/v1/allow", request)
+}
+
+// Bans yields every ban. An error is the last thing yielded.
+func (c *Client) Bans(ctx context.Context) iter.Seq2[Ban, error] {
+	return list[Ban](ctx, c, "/v1/bans")
+}

@@ -1,0 +1,35 @@
+package client
+
+import "context"
+
+// Limit is one limit of a rule.
+type Limit struct {
+	Rule       string `json:"rule"`
+	Number     int    `json:"number"`     // its place in the rule, from 1
+	Configured string `json:"configured"` // as the policy has it
+	Effective  string `json:"effective"`  // as the kernel applies it
+	Overridden bool   `json:"overridden"` // by SetLimit
+}
+
+// SetLimitRequest gives a limit a new rate.
+type SetLimitRequest struct {
+	Rule   string `json:"rule"`
+	Number int    `json:"number,omitempty"` // may be left out if the rule has one limit
+	Rate   string `json:"rate"`             // as in a policy: "5/s"
+	Burst  uint64 `json:"burst,omitempty"`  // zero is the default for that rate
+}
+
+// ResetLimitsRequest names the rule whose limits go back to the policy's.
+type ResetLimitsRequest struct {
+	Rule string `json:"rule"`
+}
+
+// SetLimit changes a limit at once, until it is reset or the policy changes it. It returns the rule's limits.
+func (c *Client) SetLimit(ctx context.Context, request SetLimitRequest) ([]Limit, error) {
+	return post[[]Limit](ctx, c, "/v1/limits/set", request)
+}
+
+// ResetLimits undoes SetLimit. It returns the rule's limits.
+func (c *Client) ResetLimits(ctx context.Context, request ResetLimitsRequest) ([]Limit, error) {
+	return post[[]Limit](ctx, c, "/v1/limits/reset", request)
+}

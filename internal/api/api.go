@@ -1,0 +1,65 @@
+// Package api serves the agent's methods as HTTP and JSON. Package client holds the types, and is the other end.
+package api
+
+import (
+	"iter"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+// Agent is what the API offers. Its methods are called concurrently, with the whole request in hand, and return
+// before the answer is sent: no client can make one of them wait. They turn a request down with a [*client.Error].
+type Agent interface {
+	Status() (client.Status, error)
+	Reload(client.ReloadRequest) (client.Policy, error)
+	Confirm() (client.Policy, error)
+	SetLimit(client.SetLimitRequest) ([]client.Limit, error)
+	ResetLimits(client.ResetLimitsRequest) ([]client.Limit, error)
+	Ban(client.BanRequest) (client.BanResult, error)
+	Unban(client.UnbanRequest) (client.UnbanResult, error)
+	Allow(client.AllowRequest) (client.AllowResult, error)
+	Detach() error
+
+	// The listings hold no lock while they are read.
+	Bans() (iter.Seq[client.Ban], error)
+	Flows() (iter.Seq[client.Flow], error)
+}
+
+// The largest request bodies. The larger holds five million IPv6 addresses of any length.
+const (
+	maxRequest      = 64 << 10
+	maxBatchRequest = 256 << 20
+)
+
+// Patience is how long a client may take to send its request, and to accept each piece of the answer.
+const Patience = 30 * time.Second
+
+// NewServer returns the API's server, which drops a client that keeps it waiting for longer than patience.
+func NewServer(agent Agent, patience time.Duration, log *slog.Logger) *http.Server {
+	detach := func() (client.Empty, error) { return client.Empty{}, agent.Detach() }
+
+	mux := http.NewServeMux()
+	mux.Handle("GET /v1/status", answer(agent.Status))
+	mux.Handle("POST /v1/reload", exchange(maxRequest, agent.Reload))
+	mux.Handle("POST /v1/confirm", answer(agent.Confirm))
+	mux.Handle("POST /v1/limits/set", exchange(maxRequest, agent.SetLimit))
+	mux.Handle("POST /v1/limits/reset", exchange(maxRequest, agent.ResetLimits))
+	mux.Handle("GET /v1/bans", listing(agent.Bans))
+	mux.Handle("POST /v1/bans", exchange(maxBatchRequest, agent.Ban))
+	mux.Handle("POST /v1/unban", exchange(maxBatchRequest, agent.Unban))
+	mux.Handle("POST /v1/allow", exchange(maxBatchRequest, agent.Allow))
+	mux.Handle("GET /v1/flows", listing(agent.Flows))
+	mux.Handle("POST /v1/detach", answer(detach))
+
+	return &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			mux.ServeHTTP(patientWriter{w, patience}, r)
+		}),
+		ReadTimeout:    patience,
+		MaxHeaderBytes: maxRequest,
+		ErrorLog:       slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+	}
+}

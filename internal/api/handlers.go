@@ -1,0 +1,109 @@
+package api
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"iter"
+	"net/http"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/jsonarray"
+)
+
+// answer serves a method that takes no request.
+func answer[Result any](method func() (Result, error)) http.Handler {
+	return exchange(maxRequest, func(client.Empty) (Result, error) { return method() })
+}
+
+// exchange serves a method whose request is at most limit bytes of JSON.
+func exchange[Request, Result any](limit int64, method func(Request) (Result, error)) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		request, err := decode[Request](w, r, limit)
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+			w.Header().Set("Connection", "close") // or the server would wait for the rest
+			respond(w, http.StatusRequestEntityTooLarge,
+				client.Errorf(client.Invalid, "the request is over %d bytes: send it in parts", limit))
+			return
+		}
+		if err != nil {
+			fail(w, client.Errorf(client.Invalid, "read the request: %v", err))
+			return
+		}
+		result, err := method(request)
+		if err != nil {
+			fail(w, err)
+			return
+		}
+		respond(w, http.StatusOK, result)
+	})
+}
+
+// decode takes no body for an empty request. An unknown field is an error: a mistyped "dry_run" must not ban anybody.
+func decode[Request any](w http.ResponseWriter, r *http.Request, limit int64) (request Request, err error) {
+	if r.ContentLength > limit {
+		return request, &http.MaxBytesError{Limit: limit}
+	}
+	decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, limit))
+	decoder.DisallowUnknownFields()
+	if err = decoder.Decode(&request); err == nil {
+		if _, err = decoder.Token(); err == nil {
+			err = errors.New("it holds more than one JSON value")
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return request, nil
+	}
+	return request, err
+}
+
+// listing streams a method's items as a JSON array.
+func listing[Item any](method func() (iter.Seq[Item], error)) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		items, err := method()
+		if err != nil {
+			fail(w, err)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		// Only a client that has left can fail this.
+		_ = jsonarray.Write(w, func(yield func(Item, error) bool) {
+			items(func(item Item) bool { return yield(item, nil) })
+		})
+	})
+}
+
+var statusOf = map[client.ErrorKind]int{
+	client.Invalid: http.StatusBadRequest,
+	client.Refused: http.StatusConflict,
+	client.Failed:  http.StatusInternalServerError,
+}
+
+func fail(w http.ResponseWriter, err error) {
+	kind := client.Failed
+	if known, ok := errors.AsType[*client.Error](err); ok {
+		kind = known.Kind
+	}
+	respond(w, statusOf[kind], client.Error{Kind: kind, Message: err.Error()})
+}
+
+func respond[Body any](w http.ResponseWriter, status int, body Body) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // only a client that has left can fail this
+}
+
+// patientWriter gives each write a deadline of its own. One deadline for the whole answer would cut off a long
+// listing, or the answer to a long reload.
+type patientWriter struct {
+	http.ResponseWriter
+	patience time.Duration
+}
+
+func (w patientWriter) Write(data []byte) (int, error) {
+	if err := http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.patience)); err != nil {
+		return 0, err
+	}
+	return w.ResponseWriter.Write(data)
+}

@@ -1,0 +1,118 @@
+package metrics
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/plaintext"
+)
+
+var (
+	packets = counter("packets_total", "Packets that came in, by what decided them.", "rule", "verdict", "reason")
+	bytes   = counter("bytes_total", "Bytes that came in, by what decided them.", "rule", "verdict", "reason")
+
+	buildInfo     = gauge("build_info", "The agent's version; always 1.", "version")
+	enforcing     = gauge("enforcing", "1 while the filter enforces on all of its interfaces.")
+	attached      = gauge("interface_attached", "1 while the interface is filtered, 0 during a gap.", "interface")
+	attachMode    = gauge("interface_mode", "How the filter is attached; always 1.", "interface", "mode")
+	gaps          = counter("gaps_total", "Times that an interface was found unfiltered.")
+	repliesUnseen = gauge("replies_unseen", "1 while replies may leave by an interface that is not watched.")
+
+	reloads      = counter("reloads_total", "Changes of policy by command, signal, feed or revert.", "result")
+	reloadOK     = gauge("last_reload_successful", "0 if the last change of policy failed.")
+	appliedAt    = gauge("policy_applied_timestamp_seconds", "When the policy in force was applied.")
+	listEntries  = gauge("list_entries", "Entries in force from a file or URL.", "list", "source")
+	listAge      = gauge("list_age_seconds", "Time since a file was written, or a URL was last fetched.", "list", "source")
+	listFailing  = gauge("list_refresh_failing", "1 if the last refresh of a URL failed.", "list", "source")
+	activeBans   = gauge("bans", "Bans that have not ended.", "kind")
+	activeAllows = gauge("allowances", "Timed allowances that have not ended.")
+)
+
+// Describe implements [prometheus.Collector]. It announces nothing, as the series come and go with the policy.
+func (Source) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements [prometheus.Collector]. A failed reading fails the scrape, so that it shows in `up`.
+func (source Source) Collect(out chan<- prometheus.Metric) {
+	status, err := source()
+	if err != nil {
+		out <- prometheus.NewInvalidMetric(packets.desc, err)
+		return
+	}
+	s := scrape(out)
+	for _, c := range status.Counters {
+		s.add(packets, float64(c.Packets), c.Rule, c.Verdict, c.Reason)
+		s.add(bytes, float64(c.Bytes), c.Rule, c.Verdict, c.Reason)
+	}
+	s.add(buildInfo, 1, status.Version)
+	s.addAttachment(status)
+	s.addPolicy(status)
+	s.add(activeBans, float64(status.Bans.Operator), "operator")
+	s.add(activeBans, float64(status.Bans.Automatic), "automatic")
+	s.add(activeBans, float64(status.Bans.Observed), "observed")
+	s.add(activeAllows, float64(status.Bans.Allowances))
+}
+
+type scrape chan<- prometheus.Metric
+
+func (s scrape) addAttachment(status client.Status) {
+	s.add(enforcing, oneIf(status.State == client.Enforcing))
+	s.add(gaps, float64(status.Gaps))
+	s.add(repliesUnseen, oneIf(status.RepliesUnseen))
+	for _, iface := range status.Interfaces {
+		s.add(attached, oneIf(iface.Gap == ""), iface.Name)
+		if iface.Mode != "" {
+			s.add(attachMode, 1, iface.Name, iface.Mode)
+		}
+	}
+}
+
+func (s scrape) addPolicy(status client.Status) {
+	s.add(reloads, float64(status.Reloads.Succeeded), "success")
+	s.add(reloads, float64(status.Reloads.Failed), "failure")
+	s.add(reloadOK, oneIf(status.Reloads.LastError == ""))
+	s.add(appliedAt, float64(status.Policy.Applied.Unix()))
+
+	seen := make(map[[2]string]bool) // a list may name a source twice, but a scrape must not
+	for _, list := range status.Lists {
+		key := [2]string{list.List, list.Source}
+		if seen[key] {
+			continue
+		}
+		seen[key] = true
+		s.add(listEntries, float64(list.Entries), key[:]...)
+		s.add(listFailing, oneIf(list.Error != ""), key[:]...)
+		if list.Updated != nil {
+			s.add(listAge, time.Since(*list.Updated).Seconds(), key[:]...)
+		}
+	}
+}
+
+func (s scrape) add(m metric, value float64, labels ...string) {
+	valid := make([]string, len(labels))
+	for i, label := range labels {
+		valid[i] = plaintext.Line(label) // the name of a file or an interface need not be UTF-8
+	}
+	s <- prometheus.MustNewConstMetric(m.desc, m.kind, value, valid...)
+}
+
+type metric struct {
+	desc *prometheus.Desc
+	kind prometheus.ValueType
+}
+
+func counter(name, help string, labels ...string) metric {
+	return metric{prometheus.NewDesc("xdplimit_"+name, help, labels, nil), prometheus.CounterValue}
+}
+
+func gauge(name, help string, labels ...string) metric {
+	return metric{prometheus.NewDesc("xdplimit_"+name, help, labels, nil), prometheus.GaugeValue}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
+}
