@@ -1,0 +1,132 @@
+package bans
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/store"
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+// Selection picks the bans that meet all of its fields that are set. At least one must be.
+type Selection struct {
+	// Prefixes picks the bans of these and of all inside them. It also picks an automatic ban that holds one of
+	// them, such as that of the /64 around an IPv6 address.
+	Prefixes []netip.Prefix
+	Since    time.Duration // picks the bans made or renewed within this time
+	Tag      string        // picks one owner's bans, and no automatic ones
+}
+
+// Unbanned is what Unban did.
+type Unbanned struct {
+	Operator, Automatic int // bans lifted
+	// Remaining holds the operator's bans that still cover one of the Selection's prefixes: those of a wider prefix
+	// or of another tag.
+	Remaining []Entry
+}
+
+// Unban lifts the selected bans, for good. Unless a tag is given, it also clears the buckets and the record of repeats
+// of each source that is named or whose automatic ban it lifts. If the store cannot be written, it changes nothing.
+func (l *Ledger) Unban(s Selection) (Unbanned, error) {
+	if s.Since < 0 || len(s.Prefixes) == 0 && s.Since == 0 && s.Tag == "" {
+		return Unbanned{}, fmt.Errorf("%w: name an address, a time for --since, or a --tag", ErrInvalid)
+	}
+	prefixes, err := canonical(s.Prefixes)
+	if err != nil {
+		return Unbanned{}, err
+	}
+	now := l.begin()
+	pick := picker{Selection: s, targets: newCover(prefixes), now: now.wall}
+
+	var result Unbanned
+	var change store.Change
+	var covering []netip.Prefix
+	for _, p := range l.candidates(prefixes) {
+		for _, ban := range l.bans[p] {
+			if pick.ban(ban) {
+				change.Delete.Bans = append(change.Delete.Bans, ban)
+				if remaining(ban, now.wall) > 0 {
+					result.Operator++
+				}
+			}
+		}
+		if holdsAny(p, prefixes) {
+			covering = append(covering, p)
+		}
+	}
+	var forget cover
+	if s.Tag == "" {
+		forget, result.Automatic = pick.sources(l.kernel.AutoBans())
+		for _, saved := range l.autoBans {
+			if forget.holds(saved.Source) || pick.autoBan(saved.AutoBan) {
+				change.Delete.AutoBans = append(change.Delete.AutoBans, saved.AutoBan)
+			}
+		}
+	}
+
+	if err := l.commit(change, now); err != nil {
+		return Unbanned{}, err
+	}
+	for _, ban := range change.Delete.AutoBans {
+		delete(l.autoBans, autoKey{ban.Source, ban.Rule})
+	}
+	for _, p := range distinct(covering) {
+		result.Remaining = l.appendBans(result.Remaining, p, now.wall)
+	}
+	for _, p := range forget {
+		if err := l.kernel.Forget(p); err != nil {
+			return result, fmt.Errorf("clear the automatic bans and buckets of %s: %w", p, err)
+		}
+	}
+	return result, nil
+}
+
+// candidates returns, each once, at least the banned prefixes that overlap the targets, or all if there are none.
+func (l *Ledger) candidates(targets []netip.Prefix) []netip.Prefix {
+	if len(targets) == 1 && targets[0].IsSingleIP() {
+		return slices.Collect(widening(targets[0]))
+	}
+	all := make([]netip.Prefix, 0, len(l.bans))
+	for p := range l.bans {
+		all = append(all, p)
+	}
+	return all
+}
+
+type picker struct {
+	Selection
+	targets cover
+	now     time.Time
+}
+
+func (p picker) recent(made time.Time) bool { return p.Since == 0 || p.now.Sub(made) <= p.Since }
+
+func (p picker) ban(ban store.Ban) bool {
+	return (p.Tag == "" || p.Tag == ban.Tag) && p.recent(ban.Created) && (len(p.targets) == 0 || p.targets.holds(ban.Prefix))
+}
+
+func (p picker) autoBan(ban store.AutoBan) bool {
+	return p.recent(ban.Start) && (len(p.targets) == 0 || p.targets.overlaps(ban.Source))
+}
+
+// sources returns the sources that the kernel is to forget, and how many automatic bans go with them.
+func (p picker) sources(bans []maps.AutoBan) (forget cover, lifted int) {
+	var sources []netip.Prefix
+	if p.Since == 0 {
+		sources = slices.Clone(p.targets)
+	}
+	for _, ban := range bans {
+		if p.autoBan(dated(ban, p.now)) {
+			sources = append(sources, ban.Source)
+		}
+	}
+	forget = newCover(distinct(sources))
+	for _, ban := range bans {
+		if forget.holds(ban.Source) {
+			lifted++
+		}
+	}
+	return forget, lifted
+}

@@ -1,0 +1,136 @@
+// Package lockout refuses changes that would cut the operator off: from a logged-in SSH session, or from a gateway.
+package lockout
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/xdplimit/xdplimit/internal/plaintext"
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+var (
+	// ErrLockout is what the checks' refusals wrap.
+	ErrLockout = errors.New("use --force to do it anyway")
+	// ErrCannotTell means that there may be sessions or gateways that Find did not see.
+	ErrCannotTell = errors.New("cannot tell who would be locked out")
+)
+
+// Session is an OpenSSH connection whose user has logged in.
+type Session struct {
+	User          string
+	Remote, Local netip.AddrPort
+}
+
+func (s Session) String() string {
+	return fmt.Sprintf("the SSH session of %s from %s to %s", plaintext.Line(s.User), s.Remote, s.Local)
+}
+
+// Host is what must stay reachable.
+type Host struct {
+	Sessions []Session
+	Gateways []netip.Addr
+}
+
+// Find looks at the network namespace of the calling thread. Every error wraps ErrCannotTell and comes with
+// as much as was found, which the checks can still use.
+//
+// It needs user ID 0 and CAP_SYS_PTRACE, without which /proc does not show the sockets that sshd holds.
+func Find() (Host, error) {
+	sessions, sessionsErr := findSessions()
+	gateways, gatewaysErr := findGateways()
+	host := Host{Sessions: sessions, Gateways: gateways}
+	if err := errors.Join(sessionsErr, gatewaysErr); err != nil {
+		return host, fmt.Errorf("%w: %w", ErrCannotTell, err)
+	}
+	return host, nil
+}
+
+// CheckPolicy refuses a policy that would drop a session's packets outright. Sets holds the addresses of each of p.Lists.
+func (h Host) CheckPolicy(p *policy.Policy, sets []*addrset.Set) error {
+	if p.Mode == policy.Observe {
+		return nil
+	}
+	lists := resolved{p, sets}
+	for _, session := range h.Sessions {
+		if cause := lists.cutBy(session); cause != "" {
+			return fmt.Errorf("%s would cut off %s; add %s to allow, or %w", cause, session, session.Remote.Addr(), ErrLockout)
+		}
+	}
+	return nil
+}
+
+// CheckBans refuses bans that cover a session or a gateway, unless the policy in force allows that address.
+// A timed allowance is no excuse, since it may end before the ban does.
+func (h Host) CheckBans(bans []netip.Prefix, p *policy.Policy, sets []*addrset.Set) error {
+	lists := resolved{p, sets}
+	coveredBy := func(addr netip.Addr) (netip.Prefix, bool) {
+		mapped := netip.AddrFrom16(addr.As16())
+		i := slices.IndexFunc(bans, func(ban netip.Prefix) bool {
+			return ban.Contains(addr) || ban.Contains(mapped) && ban.Masked().Addr().Is4In6()
+		})
+		if i < 0 || lists.hold(addr, p.Allow) {
+			return netip.Prefix{}, false
+		}
+		return bans[i], true
+	}
+	for _, session := range h.Sessions {
+		if ban, ok := coveredBy(session.Remote.Addr()); ok {
+			return fmt.Errorf("a ban of %s would cut off %s; leave it out, or %w", ban, session, ErrLockout)
+		}
+	}
+	for _, gateway := range h.Gateways {
+		if ban, ok := coveredBy(gateway); ok {
+			return fmt.Errorf("a ban of %s would cover the gateway %s; leave it out, or %w", ban, gateway, ErrLockout)
+		}
+	}
+	return nil
+}
+
+// resolved is a policy with the addresses of its lists.
+type resolved struct {
+	*policy.Policy
+	sets []*addrset.Set
+}
+
+// cutBy names the part of the policy that drops all of the session's packets, if any does.
+func (r resolved) cutBy(s Session) string {
+	if r.hold(s.Remote.Addr(), r.Allow) {
+		return ""
+	}
+	if r.hold(s.Remote.Addr(), r.Block) {
+		return "the block list"
+	}
+	for _, rule := range r.Rules {
+		if !r.matches(rule.Match, s) {
+			continue
+		}
+		if len(rule.Limits) == 0 && rule.Action != policy.Pass {
+			return fmt.Sprintf("rule %q (action: %s)", rule.Name, rule.Action)
+		}
+		break
+	}
+	return ""
+}
+
+func (r resolved) matches(m policy.Match, s Session) bool {
+	return (len(m.Protocols) == 0 || slices.Contains(m.Protocols, policy.TCP)) &&
+		matchesPort(m.Ports, s.Local.Port()) && matchesPort(m.SourcePorts, s.Remote.Port()) &&
+		(len(m.From) == 0 || r.hold(s.Remote.Addr(), m.From...)) &&
+		(len(m.To) == 0 || r.hold(s.Local.Addr(), m.To...))
+}
+
+func matchesPort(ranges []policy.PortRange, port uint16) bool {
+	return len(ranges) == 0 ||
+		slices.ContainsFunc(ranges, func(r policy.PortRange) bool { return r.First <= port && port <= r.Last })
+}
+
+// hold reports whether any of the lists holds addr. A nil list holds nothing.
+func (r resolved) hold(addr netip.Addr, lists ...*policy.AddressList) bool {
+	return slices.ContainsFunc(lists, func(list *policy.AddressList) bool {
+		return list != nil && r.sets[slices.Index(r.Lists, list)].Contains(addr)
+	})
+}

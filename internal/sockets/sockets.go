@@ -1,0 +1,121 @@
+// Package sockets lists the connections that the kernel knows of, in the network namespace of the calling thread.
+package sockets
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// Socket is one of the host's own connections.
+type Socket struct {
+	maps.Connection
+	Owner uint32 // the user who created it
+	Inode uint32 // zero if no process holds it
+}
+
+// Connections returns what (*maps.State).Seed takes: the host's own connections, and those that it forwards or
+// translates. Watched names the filtered interfaces. If only conntrack fails, the host's own come with the error.
+func Connections(watched []string) ([]maps.Connection, error) {
+	own, err := Own()
+	if err != nil {
+		return nil, err
+	}
+	var connections []maps.Connection
+	seen := make(map[maps.Connection]bool, len(own))
+	add := func(c maps.Connection) {
+		tuple := c
+		tuple.Outbound = false
+		if !seen[tuple] {
+			seen[tuple] = true
+			connections = append(connections, c)
+		}
+	}
+	for _, socket := range own {
+		add(socket.Connection)
+	}
+	tracked, err := forwarded(watched)
+	for _, c := range tracked {
+		add(c)
+	}
+	return connections, err
+}
+
+// Own returns the host's open TCP sockets and connected UDP sockets, but none that talk to a loopback address.
+// A socket is outbound unless a listener has its local port. Half-open inbound ones are left out: anyone can forge those.
+func Own() ([]Socket, error) {
+	tcp, err := list(policy.TCP, netlink.SocketDiagTCP)
+	if err != nil {
+		return nil, fmt.Errorf("list the TCP sockets: %w", err)
+	}
+	udp, err := list(policy.UDP, netlink.SocketDiagUDP)
+	if err != nil {
+		return nil, fmt.Errorf("list the UDP sockets: %w", err)
+	}
+	return append(tcp, udp...), nil
+}
+
+func list(protocol policy.Protocol, dump func(family uint8) ([]*netlink.Socket, error)) ([]Socket, error) {
+	var all []*netlink.Socket
+	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+		found, err := dump(family)
+		if failed(err) {
+			return nil, err
+		}
+		all = append(all, found...)
+	}
+
+	listening := make(listeners)
+	for _, s := range all {
+		// The kernel shows an unconnected UDP socket as closed.
+		if s.State == netlink.TCP_LISTEN || protocol == policy.UDP && s.State == netlink.TCP_CLOSE {
+			listening[addrPort(s.ID.Source, s.ID.SourcePort)] = true
+		}
+	}
+	var sockets []Socket
+	for _, s := range all {
+		local, remote := addrPort(s.ID.Source, s.ID.SourcePort), addrPort(s.ID.Destination, s.ID.DestinationPort)
+		if !isOpen(s.State) || remote.Addr().IsLoopback() {
+			continue
+		}
+		outbound := s.State == netlink.TCP_SYN_SENT || !listening.accept(local)
+		sockets = append(sockets, Socket{
+			Connection: maps.Connection{Protocol: protocol, Local: local, Remote: remote, Outbound: outbound},
+			Owner:      s.UID,
+			Inode:      s.INode,
+		})
+	}
+	return sockets, nil
+}
+
+func isOpen(state uint8) bool {
+	switch state {
+	case netlink.TCP_SYN_SENT, netlink.TCP_ESTABLISHED, netlink.TCP_CLOSE_WAIT,
+		netlink.TCP_FIN_WAIT1, netlink.TCP_FIN_WAIT2, netlink.TCP_CLOSING, netlink.TCP_LAST_ACK:
+		return true
+	}
+	return false
+}
+
+type listeners map[netip.AddrPort]bool
+
+// accept reports whether a listener has the local address. One on [::] takes IPv4 too.
+func (l listeners) accept(local netip.AddrPort) bool {
+	return l[local] || l[netip.AddrPortFrom(netip.IPv6Unspecified(), local.Port())] ||
+		local.Addr().Is4() && l[netip.AddrPortFrom(netip.IPv4Unspecified(), local.Port())]
+}
+
+// failed lets a dump pass that the kernel marks as changed meanwhile: on a busy host none is ever still.
+func failed(err error) bool { return err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) }
+
+func addrPort(ip net.IP, port uint16) netip.AddrPort {
+	addr, _ := netip.AddrFromSlice(ip)
+	return netip.AddrPortFrom(addr.Unmap(), port)
+}
