@@ -1,0 +1,273 @@
+package loader
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+// patience is how long a test waits for what takes milliseconds on an idle machine.
+const patience = 30 * time.Second
+
+// probeType is the EtherType reserved for local experiments, in network byte order.
+const probeType = 0xb588
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func eventually(tb testing.TB, what string, holds func() bool) {
+	tb.Helper()
+	for deadline := time.Now().Add(patience); !holds(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			tb.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+// lab is one test's use of the process's namespace, and a pin folder.
+type lab struct {
+	testing.TB
+	pinDir     string
+	withoutTCX bool
+}
+
+func newLab(tb testing.TB) *lab {
+	tb.Helper()
+	l := &lab{TB: tb, pinDir: filepath.Join(testnet.BPFFS(tb), "pins")}
+	tb.Cleanup(func() {
+		links, _ := netlink.LinkList()
+		for _, link := range links {
+			_ = netlink.LinkDel(link) // loopback and hardware refuse
+		}
+	})
+	return l
+}
+
+// onBothKernels runs test with tcx links, and with the clsact filters of kernels before 6.6.
+func onBothKernels(t *testing.T, test func(*lab)) {
+	t.Helper()
+	if HaveTCX() {
+		t.Run("tcx", func(t *testing.T) { test(newLab(t)) })
+	}
+	t.Run("clsact", func(t *testing.T) {
+		l := newLab(t)
+		l.withoutTCX = true
+		test(l)
+	})
+}
+
+func (l *lab) config(mode Mode) Config {
+	return Config{PinDir: l.pinDir, Mode: mode, Logger: slog.New(slog.DiscardHandler), withoutTCX: l.withoutTCX}
+}
+
+func (l *lab) open(mode Mode) *Loader {
+	l.Helper()
+	loader, err := Open(l.config(mode))
+	must(l, err)
+	l.Cleanup(loader.Close)
+	return loader
+}
+
+func (l *lab) start(mode Mode, progs Programs, interfaces ...string) *Loader {
+	l.Helper()
+	loader := l.open(mode)
+	must(l, loader.Apply(Selection{Interfaces: interfaces}, progs))
+	return loader
+}
+
+// follow reconciles on each signal, as the agent does, until the status is the wanted one.
+func (l *lab) follow(loader *Loader, what string, holds func(Status) bool) {
+	l.Helper()
+	for deadline := time.After(patience); ; {
+		select {
+		case <-loader.Changes():
+			_, err := loader.Reconcile()
+			must(l, err)
+			if holds(loader.Status()) {
+				return
+			}
+		case <-deadline:
+			l.Fatalf("gave up waiting until %s: %+v", what, loader.Status())
+		}
+	}
+}
+
+// filtering is for follow: exactly these interfaces have an ingress program.
+func filtering(names ...string) func(Status) bool {
+	return func(s Status) bool {
+		var have []string
+		for _, i := range s.Interfaces {
+			if i.Mode != "" {
+				have = append(have, i.Name)
+			}
+		}
+		slices.Sort(have)
+		return slices.Equal(have, names)
+	}
+}
+
+func (l *lab) statusOf(loader *Loader, name string) InterfaceStatus {
+	l.Helper()
+	for _, i := range loader.Status().Interfaces {
+		if i.Name == name {
+			return i
+		}
+	}
+	l.Fatalf("%s is not in %+v", name, loader.Status())
+	return InterfaceStatus{}
+}
+
+func (l *lab) link(name string) netlink.Link {
+	l.Helper()
+	link, err := netlink.LinkByName(name)
+	must(l, err)
+	return link
+}
+
+func (l *lab) index(name string) int { return l.link(name).Attrs().Index }
+
+func (l *lab) add(link netlink.Link) {
+	l.Helper()
+	must(l, netlink.LinkAdd(link))
+	must(l, netlink.LinkSetUp(link))
+}
+
+func named(name string) netlink.LinkAttrs {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name = name
+	return attrs
+}
+
+func peerOf(name string) string { return "to-" + name }
+
+// veths adds each interface with a peer to send to it from.
+func (l *lab) veths(names ...string) {
+	l.Helper()
+	for _, name := range names {
+		l.add(&netlink.Veth{LinkAttrs: named(name), PeerName: peerOf(name), PeerTxQLen: -1})
+		must(l, netlink.LinkSetUp(l.link(peerOf(name))))
+	}
+}
+
+// bridge adds an interface without native XDP.
+func (l *lab) bridge(name string, ports ...string) {
+	l.Helper()
+	l.add(&netlink.Bridge{LinkAttrs: named(name)})
+	for _, port := range ports {
+		must(l, netlink.LinkSetMaster(l.link(port), l.link(name)))
+	}
+}
+
+func (l *lab) rename(from, to string) {
+	l.Helper()
+	link := l.link(from)
+	must(l, errors.Join(netlink.LinkSetDown(link), netlink.LinkSetName(link, to), netlink.LinkSetUp(link)))
+}
+
+// wire sends probes out of one interface, and receives them on another behind its filter.
+type wire struct {
+	lab      *lab
+	out, in  int
+	from     unix.SockaddrLinklayer
+	frame    []byte
+	received int
+}
+
+// wire returns one that works: a link takes a moment to come up. A tag of 0 means no VLAN.
+func (l *lab) wire(from, to string, tag byte) *wire {
+	l.Helper()
+	w := &wire{lab: l, out: l.packetSocket(), in: l.packetSocket(), from: unix.SockaddrLinklayer{Ifindex: l.index(from)}}
+	must(l, unix.Bind(w.in, &unix.SockaddrLinklayer{Protocol: probeType, Ifindex: l.index(to)}))
+	w.frame = slices.Concat(l.link(to).Attrs().HardwareAddr, net.HardwareAddr{2, 0, 0, 0, 0, 1})
+	if tag != 0 {
+		w.frame = append(w.frame, 0x81, 0, 0, tag)
+	}
+	w.frame = append(w.frame, 0x88, 0xb5)
+	short := append(slices.Clone(w.frame), make([]byte, 50)...)
+	w.frame = append(w.frame, make([]byte, probeSize-len(w.frame))...)
+	eventually(l, "the link carries frames", func() bool {
+		_ = unix.Sendto(w.out, short, 0, &w.from)
+		_, _, err := unix.Recvfrom(w.in, short[len(short):], unix.MSG_DONTWAIT)
+		return err == nil
+	})
+	return w
+}
+
+func (l *lab) wireTo(name string) *wire { return l.wire(peerOf(name), name, 0) }
+
+func (l *lab) packetSocket() int {
+	l.Helper()
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	must(l, err)
+	l.Cleanup(func() { go unix.Close(fd) }) // closing one waits for the kernel
+	return fd
+}
+
+// send sends one probe. A veth reports a drop on the far side as ENOBUFS.
+func (w *wire) send() error {
+	if err := unix.Sendto(w.out, w.frame, 0, &w.from); !errors.Is(err, unix.ENOBUFS) {
+		return err
+	}
+	return nil
+}
+
+// delivered counts the probes that have got through so far.
+func (w *wire) delivered() int {
+	for buffer := make([]byte, 1); ; {
+		size, _, err := unix.Recvfrom(w.in, buffer, unix.MSG_DONTWAIT|unix.MSG_TRUNC)
+		if err != nil {
+			return w.received
+		}
+		if size > probeSize/2 {
+			w.received++
+		}
+	}
+}
+
+// expectCharges sends one probe that passes, and checks how often the programs saw it arrive.
+func (w *wire) expectCharges(progs *counting, want int) {
+	w.lab.Helper()
+	counted, delivered := progs.arrivals(w.lab), w.delivered()
+	must(w.lab, w.send())
+	eventually(w.lab, "the probe arrives", func() bool { return w.delivered() > delivered })
+	if got := progs.arrivals(w.lab) - counted; got != want {
+		w.lab.Fatalf("the probe was charged %d times, want %d", got, want)
+	}
+}
+
+// expectClean checks that no program, filter, qdisc or pin is left.
+func (l *lab) expectClean() {
+	l.Helper()
+	l.expectNothingAttached()
+	if _, err := os.Stat(l.pinDir); !errors.Is(err, os.ErrNotExist) {
+		left, _ := filepath.Glob(l.pinDir + "/*/*")
+		l.Errorf("the pin folder is left, with %v", left)
+	}
+}
+
+func (l *lab) expectNothingAttached() {
+	l.Helper()
+	all, err := listDevices()
+	must(l, err)
+	for _, dev := range all {
+		kind, err := qdiscKind(dev.index)
+		if left := occupants(dev.index); len(left) > 0 || kind != "" || err != nil {
+			l.Errorf("%s is left with %v and qdisc %s (%v)", dev.name, left, cmp.Or(kind, "none"), err)
+		}
+	}
+}

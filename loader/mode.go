@@ -1,0 +1,38 @@
+package loader
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Mode says where on an interface's receive path the filter runs.
+type Mode string
+
+// The modes. Auto is only ever asked for; an interface is in one of the others.
+const (
+	Auto    Mode = "auto"
+	Native  Mode = "native"  // XDP in the driver
+	Generic Mode = "generic" // XDP in the network stack
+	TC      Mode = "tc"      // tc ingress
+)
+
+// fallback is what Auto takes where native XDP fails. Generic XDP turns off GRO and copies most
+// packets to make headroom, which costs passed traffic far more than it saves on dropped traffic.
+// BenchmarkFallback measures both.
+const fallback = TC
+
+// ParseMode reads the value of --attach.
+func ParseMode(text string) (Mode, error) {
+	if mode := Mode(text); slices.Contains([]Mode{Auto, Native, Generic, TC}, mode) {
+		return mode, nil
+	}
+	return "", fmt.Errorf("unknown attach mode %q: use auto, native, generic or tc", text)
+}
+
+// points lists the places to try, best first.
+func (m Mode) points() []point {
+	if m == Auto {
+		return slices.Compact([]point{nativeXDP, point(fallback), tcIngress})
+	}
+	return []point{point(m)}
+}

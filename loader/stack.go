@@ -1,0 +1,82 @@
+package loader
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+)
+
+// stack records which interfaces the packets of one link cross before and after it. A tunnel has
+// no lowers, because the packets inside it are not those that carry them.
+func (all devices) stack(attrs *netlink.LinkAttrs) {
+	dev := all[attrs.Index]
+	if master := all[attrs.MasterIndex]; master != nil {
+		switch {
+		case master.isGroup() || master.kind == "bridge":
+			master.lowers = append(master.lowers, dev)
+		case master.kind == "device":
+			// A cloud's synthetic NIC takes in all that its virtual function receives.
+			dev.lowers = append(dev.lowers, master)
+		}
+	}
+	parentIsHere := attrs.NetNsID < 0
+	if parent := all[attrs.ParentIndex]; parent != nil && parentIsHere &&
+		slices.Contains([]string{"vlan", "macvlan", "macvtap", "ipvlan", "ipvtap"}, dev.kind) {
+		dev.lowers = append(dev.lowers, parent)
+	}
+}
+
+// isGroup reports whether the interface is always filtered on its members. They can run native XDP
+// in every bonding mode, and a bond with an XDP program of its own would refuse some new members.
+func (d *device) isGroup() bool { return d.kind == "bond" || d.kind == "team" || d.kind == "vrf" }
+
+// above reports whether d's packets may have crossed one of others first.
+func (d *device) above(others devices) bool {
+	return slices.ContainsFunc(d.lowers, func(lower *device) bool {
+		return others[lower.index] != nil || lower.above(others)
+	})
+}
+
+// entrances returns, for each watched interface, those that filter its packets. Every packet of a
+// watched interface crosses exactly one entrance: an interface above another that is filtered
+// hands its duty down to all of its lowers.
+func entrances(watched devices) map[int]devices {
+	onDuty := maps.Clone(watched)
+	handsDown := func(d *device) bool { return d.isGroup() || d.above(onDuty) }
+	for count := 0; count != len(onDuty); {
+		count = len(onDuty)
+		for _, dev := range onDuty.sorted() {
+			if handsDown(dev) {
+				for _, lower := range dev.lowers {
+					onDuty[lower.index] = lower
+				}
+			}
+		}
+	}
+
+	var collect func(dev *device, into devices)
+	collect = func(dev *device, into devices) {
+		if !handsDown(dev) {
+			into[dev.index] = dev
+			return
+		}
+		for _, lower := range dev.lowers {
+			collect(lower, into)
+		}
+	}
+	result := map[int]devices{}
+	for index, dev := range watched {
+		result[index] = devices{}
+		collect(dev, result[index])
+	}
+	return result
+}
+
+// leavesBy reports whether all that d sends crosses one of exits.
+func (d *device) leavesBy(exits devices) bool {
+	if exits[d.index] != nil {
+		return true
+	}
+	return len(d.lowers) > 0 && !slices.ContainsFunc(d.lowers, func(lower *device) bool { return !lower.leavesBy(exits) })
+}

@@ -1,0 +1,160 @@
+package loader
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+)
+
+// Status says where the filter is in force, and where it is not.
+type Status struct {
+	Interfaces []InterfaceStatus `json:"interfaces"`
+	// Gaps has a sentence for each reason why traffic that should be filtered is not.
+	Gaps []string `json:"gaps,omitempty"`
+	// Waiting holds the names and globs that match no interface now.
+	Waiting []string `json:"waiting,omitempty"`
+	// UnwatchedExits are interfaces that gateway or default routes leave by with no egress program
+	// on the way. The cure is to list them under `egress`.
+	UnwatchedExits []string `json:"unwatched_exits,omitempty"`
+	// Repairs counts the times that a program was found detached or replaced by somebody else.
+	Repairs uint64 `json:"repairs"`
+	// Volatile means that the pins, and the filter with them, end with the agent's mount namespace.
+	Volatile bool `json:"volatile,omitempty"`
+}
+
+// InterfaceStatus describes an interface that is selected, or that filters for one that is.
+type InterfaceStatus struct {
+	Name  string `json:"name"`
+	Index int    `json:"index"`
+	// EgressOnly means that only what leaves by it is looked at.
+	EgressOnly bool `json:"egress_only,omitempty"`
+	// Mode is empty if the interface has no ingress program of its own.
+	Mode Mode `json:"mode,omitempty"`
+	// Via names the interfaces beneath this one that filter its packets in its stead.
+	Via []string `json:"via,omitempty"`
+	// Fallback is the reason, in the kernel's words if it gave any, why Mode is not native.
+	Fallback string `json:"fallback,omitempty"`
+	// Gap says why what arrives is not filtered.
+	Gap string `json:"gap,omitempty"`
+	// EgressGap says why what leaves is not seen.
+	EgressGap string `json:"egress_gap,omitempty"`
+	// Foreign names the XDP and tc programs of others.
+	Foreign []string `json:"foreign,omitempty"`
+}
+
+// Enforcing reports whether all traffic that should be filtered is.
+func (s Status) Enforcing() bool { return len(s.Gaps) == 0 }
+
+// EgressBlind reports whether the host's packets may leave unseen, so that their replies look new.
+func (s Status) EgressBlind() bool {
+	return len(s.UnwatchedExits) > 0 ||
+		slices.ContainsFunc(s.Interfaces, func(i InterfaceStatus) bool { return i.EgressGap != "" })
+}
+
+func (c *change) describe() Status {
+	status := Status{
+		Interfaces:     []InterfaceStatus{},
+		Waiting:        c.plan.waiting,
+		UnwatchedExits: c.plan.unwatchedExits(),
+		Repairs:        c.repairs,
+		Volatile:       c.Status().Volatile,
+	}
+	for _, dev := range c.plan.involved() {
+		described := c.describeInterface(dev)
+		if described.Gap != "" {
+			status.Gaps = append(status.Gaps, fmt.Sprintf("interface %q is not filtered: %s", dev.name, described.Gap))
+		}
+		status.Interfaces = append(status.Interfaces, described)
+	}
+	for _, name := range c.plan.absent {
+		status.Gaps = append(status.Gaps, fmt.Sprintf("interface %q is gone; waiting for its return", name))
+	}
+	switch {
+	case len(c.plan.watched) > 0 || len(c.plan.absent) > 0:
+	case len(c.selection.Interfaces) == 0:
+		status.Gaps = append(status.Gaps, "no interface has a default route; waiting for one")
+	default:
+		status.Gaps = append(status.Gaps, fmt.Sprintf("no interface matches %q; waiting for one", c.selection.Interfaces))
+	}
+	return status
+}
+
+// involved lists the interfaces that get a program.
+func (p *plan) involved() []*device {
+	involved := maps.Clone(p.egress)
+	maps.Copy(involved, p.ingress)
+	return involved.sorted()
+}
+
+// lowerEntrances names the interfaces that filter in dev's stead.
+func (p *plan) lowerEntrances(dev *device) []string {
+	if p.ingress[dev.index] != nil {
+		return nil
+	}
+	return p.via[dev.index].names()
+}
+
+func (p *plan) egressOnly(dev *device) bool {
+	return p.watched[dev.index] == nil && p.ingress[dev.index] == nil
+}
+
+func (c *change) describeInterface(dev *device) InterfaceStatus {
+	described := InterfaceStatus{
+		Name:       dev.name,
+		Index:      dev.index,
+		EgressOnly: c.plan.egressOnly(dev),
+		Via:        c.plan.lowerEntrances(dev),
+	}
+	for _, at := range c.mode.points() {
+		if c.keep[place{dev.index, at}] {
+			described.Mode, described.Fallback = Mode(at), c.reasons[dev.index]
+		}
+	}
+	if err := c.unfiltered[dev.index]; err != nil {
+		described.Gap = err.Error()
+	}
+	if err := c.blind[dev.index]; err != nil {
+		described.EgressGap = err.Error()
+	}
+	for _, guest := range occupants(dev.index) {
+		if ours := c.attached[place{dev.index, guest.point}]; ours == nil || ours.program != guest.id {
+			described.Foreign = append(described.Foreign, guest.String())
+		}
+	}
+	return described
+}
+
+// publish makes status the current one, and logs what is new in it.
+func (l *Loader) publish(status Status) {
+	old := l.status.Swap(&status)
+	modes := map[int]Mode{}
+	blind := map[int]string{}
+	for _, i := range old.Interfaces {
+		modes[i.Index], blind[i.Index] = i.Mode, i.EgressGap
+	}
+	for _, i := range status.Interfaces {
+		switch {
+		case i.Mode == "" || i.Mode == modes[i.Index]:
+		case i.Fallback != "":
+			l.log.Info("filtering", "interface", i.Name, "mode", i.Mode, "why_not_native", i.Fallback)
+		default:
+			l.log.Info("filtering", "interface", i.Name, "mode", i.Mode)
+		}
+		if i.EgressGap != "" && i.EgressGap != blind[i.Index] {
+			l.log.Warn("outgoing packets are not seen", "interface", i.Name, "reason", i.EgressGap)
+		}
+		if i.Mode != "" {
+			delete(modes, i.Index)
+		}
+	}
+	for _, i := range old.Interfaces {
+		if modes[i.Index] != "" {
+			l.log.Info("no longer filtering", "interface", i.Name)
+		}
+	}
+	for _, gap := range status.Gaps {
+		if !slices.Contains(old.Gaps, gap) {
+			l.log.Warn("gap in the filter", "reason", gap)
+		}
+	}
+}

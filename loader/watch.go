@@ -1,0 +1,87 @@
+package loader
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// checkInterval bounds how long a detached program goes unnoticed: the kernel does not announce it.
+	checkInterval = 250 * time.Millisecond
+	// signalSpacing keeps a storm of events from becoming a storm of work.
+	signalSpacing = 50 * time.Millisecond
+)
+
+// watcher turns netlink's link and route events into a bare signal. It never reads what an event
+// says, so an overrun loses nothing: whoever gets the signal looks at the whole state again.
+type watcher struct {
+	changes chan struct{}
+	stop    func() // returns once the goroutines have ended; may be called again
+}
+
+// watch signals on each event, and whenever needsAttention says so.
+func watch(needsAttention func() bool) (*watcher, error) {
+	socket, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
+		unix.RTNLGRP_IPV4_IFADDR) // IPv4 routes go with their address, unannounced
+	if err != nil {
+		return nil, fmt.Errorf("subscribe to interface changes: %w", err)
+	}
+	w := &watcher{changes: make(chan struct{}, 1)}
+	events, done := make(chan struct{}, 1), make(chan struct{})
+	var running sync.WaitGroup
+	running.Go(func() {
+		for {
+			_, _, err := socket.Receive()
+			signal(events)
+			if err != nil && !pause(signalSpacing, done) {
+				return
+			}
+		}
+	})
+	running.Go(func() { w.relay(events, done, needsAttention) })
+	w.stop = sync.OnceFunc(func() {
+		close(done)
+		socket.Close()
+		running.Wait()
+	})
+	return w, nil
+}
+
+func (w *watcher) relay(events, done <-chan struct{}, needsAttention func() bool) {
+	check := time.NewTicker(checkInterval)
+	defer check.Stop()
+	for {
+		select {
+		case <-done:
+			return
+		case <-events:
+		case <-check.C:
+			if !needsAttention() {
+				continue
+			}
+		}
+		signal(w.changes)
+		pause(signalSpacing, done)
+	}
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// pause waits for d, and returns false if done ends the wait.
+func pause(d time.Duration, done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
