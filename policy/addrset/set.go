@@ -74,16 +74,24 @@ func (s *Set) Equal(other *Set) bool {
 }
 
 // Contains reports whether the set holds addr.
-func (s *Set) Contains(addr netip.Addr) bool {
-	switch addr = addr.Unmap(); {
-	case addr.Is4():
-		n := number4(addr)
-		i := sort.Search(len(s.V4), func(i int) bool { return s.V4[i].Last >= n })
-		return i < len(s.V4) && s.V4[i].First <= n
-	case addr.Is6():
-		n := number6(addr)
-		i := sort.Search(len(s.V6), func(i int) bool { return !s.V6[i].Last.Less(n) })
-		return i < len(s.V6) && !n.Less(s.V6[i].First)
+func (s *Set) Contains(addr netip.Addr) bool { return s.holds(addr, addr) }
+
+// Covers reports whether the set holds every address of prefix.
+func (s *Set) Covers(prefix netip.Prefix) bool {
+	r := netipx.RangeOfPrefix(prefix)
+	return s.holds(r.From(), r.To())
+}
+
+func (s *Set) holds(first, last netip.Addr) bool {
+	switch {
+	case first.Unmap().Is4() && last.Unmap().Is4():
+		end := number4(last)
+		i := sort.Search(len(s.V4), func(i int) bool { return s.V4[i].Last >= end })
+		return i < len(s.V4) && s.V4[i].First <= number4(first)
+	case first.Is6():
+		end := number6(last)
+		i := sort.Search(len(s.V6), func(i int) bool { return !s.V6[i].Last.Less(end) })
+		return i < len(s.V6) && !number6(first).Less(s.V6[i].First)
 	}
 	return false
 }

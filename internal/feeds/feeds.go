@@ -1,0 +1,214 @@
+// Package feeds turns a policy's files and URLs into address sets, and keeps the URLs fresh.
+//
+// The agent calls Resolve for a policy, puts the snapshot's sets in force, and calls Follow. On each signal
+// from Changed it does the same with Refreshed, or calls NotApplied if the sets cannot be put in force.
+package feeds
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// Feeds resolves address lists and refreshes those in force. It is safe for concurrent use.
+type Feeds struct {
+	cache      cache
+	fetcher    fetcher
+	firstRetry time.Duration
+	log        *slog.Logger
+	changed    chan struct{}
+	workers    sync.WaitGroup
+
+	mu      sync.Mutex // also guards every feed; never held while a list is read
+	inForce *Snapshot
+	latest  *Snapshot // the last one resolved, whose work the next may reuse
+	closed  bool
+}
+
+// New returns Feeds that keep their copies of URLs under stateDir, which need not exist.
+// With an empty stateDir they keep none. A nil log discards.
+func New(stateDir string, log *slog.Logger) *Feeds {
+	if log == nil {
+		log = slog.New(slog.DiscardHandler)
+	}
+	return &Feeds{
+		cache:      cacheIn(stateDir),
+		fetcher:    newFetcher(),
+		firstRetry: firstRetry,
+		log:        log,
+		changed:    make(chan struct{}, 1),
+		inForce:    &Snapshot{},
+		latest:     &Snapshot{},
+	}
+}
+
+// Resolve reads p's files, and takes the last good copy of each URL. It never uses the network, writes
+// nothing, and changes nothing that is in force.
+//
+// A file that is unreadable, or has a line that is not understood, is an error. A URL that has no copy
+// yet is not: it counts as empty, and its SourceStatus says so.
+func (f *Feeds) Resolve(p *policy.Policy) (*Snapshot, error) {
+	f.mu.Lock()
+	earlier := []*Snapshot{f.inForce, f.latest}
+	f.mu.Unlock()
+
+	s := &Snapshot{}
+	known := append([]*Snapshot{s}, earlier...)
+	for _, list := range p.Lists {
+		s.lists = append(s.lists, newList(list))
+		for _, spec := range list.Sources {
+			src := source{guarded: list == p.Block && !spec.Private}
+			if spec.URL != nil {
+				src.feed, src.refresh = f.feedFor(spec, known), spec.Refresh
+			} else {
+				var err error
+				if src.file, err = readFile(spec.File, s, earlier); err != nil {
+					return nil, fmt.Errorf("read the list %s: %w", list.Name, err)
+				}
+			}
+			s.lists[len(s.lists)-1].add(src, spec.String())
+		}
+	}
+	return f.complete(s, earlier), nil
+}
+
+// Refreshed returns the snapshot in force with the newest copy of each URL. It does not read files again,
+// so one that is being edited neither takes effect early nor holds up a feed.
+func (f *Feeds) Refreshed() *Snapshot {
+	f.mu.Lock()
+	earlier := []*Snapshot{f.inForce, f.latest}
+	f.mu.Unlock()
+	return f.complete(earlier[0].clone(), earlier)
+}
+
+// Fetch downloads each URL of s once, and returns s with the results; a failure shows in that source's
+// Error. It is for a look at lists that are not followed, and writes nothing.
+func (f *Feeds) Fetch(ctx context.Context, s *Snapshot) *Snapshot {
+	var downloads sync.WaitGroup
+	for fd := range s.feeds() {
+		downloads.Go(func() {
+			fresh, err := f.fetcher.fetch(ctx, fd.spec, validators{}, cache{})
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			if fd.failure = err; err == nil {
+				fd.newest, fd.checked = fresh, time.Now()
+			}
+		})
+	}
+	downloads.Wait()
+	return f.complete(s.clone(), []*Snapshot{s})
+}
+
+// feedFor returns the feed that a known snapshot has for spec, or a new one with the copy from the cache.
+func (f *Feeds) feedFor(spec policy.Source, known []*Snapshot) *feed {
+	url := spec.URL.String()
+	for _, s := range known {
+		for src := range s.sources() {
+			if src.feed != nil && src.feed.spec.URL.String() == url {
+				return src.feed
+			}
+		}
+	}
+	fd := &feed{spec: spec}
+	fd.newest, fd.checked, fd.failure = f.cache.load(spec)
+	return fd
+}
+
+// complete gives s the newest copy of each URL, and works out its sets.
+func (f *Feeds) complete(s *Snapshot, earlier []*Snapshot) *Snapshot {
+	f.mu.Lock()
+	for src := range s.sources() {
+		if src.feed != nil {
+			src.download = src.feed.newest
+		}
+		s.statuses = append(s.statuses, src.status(src.download))
+	}
+	f.mu.Unlock()
+
+	for i := range s.lists {
+		s.lists[i].unite(earlier)
+	}
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.latest = s
+	return s
+}
+
+// Follow says that s is now in force. Its URLs are refreshed in the background from here on, and no others.
+// What its lists leave out or lack is logged, once.
+func (f *Feeds) Follow(s *Snapshot) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.closed {
+		return
+	}
+	intervals := s.feeds()
+	for fd := range f.inForce.feeds() {
+		if _, kept := intervals[fd]; !kept {
+			fd.halt()
+		}
+	}
+	for src := range s.sources() {
+		if src.feed != nil {
+			src.feed.applied = src.download
+		}
+	}
+	for fd, interval := range intervals {
+		f.keepFresh(fd, interval)
+		f.settle(fd)
+	}
+	f.logNews(s)
+	f.inForce, f.latest = s, s
+	f.cache.prune(s)
+}
+
+// NotApplied says that the copies announced by Changed could not be put in force. They are dropped, so that
+// they spoil no later reload or start, and cause shows in Status until a later copy succeeds.
+func (f *Feeds) NotApplied(cause error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for fd := range f.inForce.feeds() {
+		if fd.pending() {
+			fd.replace(fd.applied)
+			f.fail(fd, fmt.Errorf("%s: the new copy could not be put in force: %w", fd.spec, cause))
+		}
+	}
+}
+
+// Changed signals that a followed URL has addresses that are not yet in force. Signals coalesce.
+func (f *Feeds) Changed() <-chan struct{} { return f.changed }
+
+// Status describes each source of the snapshot in force, and how its refreshing goes now.
+func (f *Feeds) Status() []SourceStatus {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var statuses []SourceStatus
+	for src := range f.inForce.sources() {
+		shown := src.download
+		pending := src.feed != nil && src.feed.pending()
+		if src.feed != nil && !pending {
+			shown = src.feed.newest // the same addresses, and newer counts
+		}
+		status := src.status(shown)
+		status.Pending = pending
+		statuses = append(statuses, status)
+	}
+	return statuses
+}
+
+// Close stops all refreshing, and waits for it to end.
+func (f *Feeds) Close() {
+	f.mu.Lock()
+	f.closed = true
+	for fd := range f.inForce.feeds() {
+		fd.halt()
+	}
+	f.mu.Unlock()
+	f.workers.Wait()
+	f.fetcher.client.CloseIdleConnections()
+}

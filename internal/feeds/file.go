@@ -1,0 +1,89 @@
+package feeds
+
+import (
+	"fmt"
+	"hash/maphash"
+	"io"
+	"os"
+	"syscall"
+
+	"github.com/xdplimit/xdplimit/policy/blocklist"
+)
+
+// file is a list file as it was once read.
+type file struct {
+	path          string
+	digest        uint64 // of the bytes that gave list
+	list          *blocklist.List
+	ipv4Addresses uint64
+}
+
+var digestSeed = maphash.MakeSeed()
+
+// readFile returns the list at path. It parses the file only if neither current, the snapshot being made,
+// nor an earlier one has the same bytes. Hashing them is cheap, and unlike a timestamp misses no edit.
+func readFile(path string, current *Snapshot, earlier []*Snapshot) (*file, error) {
+	if known := current.file(path); known != nil {
+		return known, nil
+	}
+	f, err := openList(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+
+	var hash maphash.Hash
+	hash.SetSeed(digestSeed)
+	hashed := false
+	for _, s := range earlier {
+		known := s.file(path)
+		if known == nil {
+			continue
+		}
+		if !hashed {
+			if _, err := io.Copy(&hash, io.NewSectionReader(f, 0, blocklist.MaxBytes+1)); err != nil {
+				return nil, err
+			}
+			hashed = true
+		}
+		if known.digest == hash.Sum64() {
+			return known, nil
+		}
+	}
+
+	hash.Reset()
+	list, err := blocklist.Read(io.TeeReader(f, &hash), path)
+	if err != nil {
+		return nil, err
+	}
+	return &file{path, hash.Sum64(), list, list.Addresses.IPv4Count()}, nil
+}
+
+func (s *Snapshot) file(path string) *file {
+	for src := range s.sources() {
+		if src.file != nil && src.file.path == path {
+			return src.file
+		}
+	}
+	return nil
+}
+
+// openList opens a regular file that is small enough to be a list.
+func openList(path string) (*os.File, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // a named pipe would block
+	if err != nil {
+		return nil, err
+	}
+	info, err := f.Stat()
+	switch {
+	case err != nil:
+	case !info.Mode().IsRegular():
+		err = fmt.Errorf("%s: not a regular file; name the file that holds the list", path)
+	case info.Size() > blocklist.MaxBytes:
+		err = fmt.Errorf("%s: %w", path, blocklist.ErrTooManyBytes)
+	default:
+		return f, nil
+	}
+	_ = f.Close()
+	return nil, err
+}

@@ -1,0 +1,174 @@
+package feeds
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// After a failure the wait doubles from firstRetry up to lastRetry, or up to the refresh time if that is less.
+const (
+	firstRetry = 2 * time.Second
+	lastRetry  = 15 * time.Minute
+)
+
+// A list of at least this many entries that loses half of them was likely caught while being written.
+const steadyEntries = 100
+
+// feed is the state of one URL, which all lists that name it share. Feeds.mu guards all but spec.
+type feed struct {
+	spec policy.Source
+
+	newest  *download // the last good copy, or nil
+	applied *download // the copy in force, or nil
+	checked time.Time
+	shrunk  bool // the last answer was held back for having lost half of the entries
+
+	failure  error // of the last refresh
+	failures uint64
+
+	interval time.Duration
+	stop     context.CancelFunc // nil unless the feed is being refreshed
+}
+
+// pending reports whether the newest copy has other addresses than the one in force.
+func (fd *feed) pending() bool {
+	a, b := fd.newest.contents(), fd.applied.contents()
+	return a.Addresses != b.Addresses || a.Guarded != b.Guarded
+}
+
+// halt ends the refreshing, and drops a copy that never came into force.
+func (fd *feed) halt() {
+	if fd.stop != nil {
+		fd.stop()
+		fd.stop = nil
+	}
+	if fd.pending() {
+		fd.replace(fd.applied)
+	}
+}
+
+// replace makes d the newest copy.
+func (fd *feed) replace(d *download) {
+	if fd.newest != nil {
+		fd.newest.staged.discard()
+		fd.newest.staged = nil
+	}
+	fd.newest = d
+}
+
+// keepFresh makes sure that fd is refreshed at the given interval. The caller holds the lock.
+func (f *Feeds) keepFresh(fd *feed, interval time.Duration) {
+	if fd.stop != nil {
+		if fd.interval == interval {
+			return
+		}
+		fd.stop()
+	}
+	// A recent copy is not fetched again at once: publishers ban hosts that ask on every restart.
+	var wait time.Duration
+	if age := time.Since(fd.checked); fd.newest != nil && fd.failure == nil && age >= 0 {
+		wait = interval - age
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	fd.interval, fd.stop = interval, stop
+	f.workers.Go(func() {
+		for retry := f.firstRetry; ; {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(wait):
+			}
+			if f.refresh(ctx, fd) {
+				wait, retry = interval, f.firstRetry
+			} else {
+				wait, retry = min(retry, interval), min(2*retry, lastRetry)
+			}
+			wait += rand.N(wait/10 + 1) // so that a fleet does not ask all at once
+		}
+	})
+}
+
+// refresh asks the server once, and reports whether the newest copy is now the server's.
+func (f *Feeds) refresh(ctx context.Context, fd *feed) bool {
+	f.mu.Lock()
+	held := fd.newest
+	var known validators
+	if held != nil && held.unsaved == nil { // otherwise the body is needed again, for the cache
+		known = held.validators
+	}
+	f.mu.Unlock()
+
+	fresh, err := f.fetcher.fetch(ctx, fd.spec, known, f.cache)
+	if err == nil {
+		fresh.shareSets(held)
+	}
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err == nil {
+		if err = fd.doubt(fresh); err != nil || ctx.Err() != nil {
+			fresh.staged.discard()
+		}
+	}
+	switch {
+	case ctx.Err() != nil:
+		return false
+	case errors.Is(err, errNotModified) && fd.newest != held:
+		return false // NotApplied has dropped the copy that the server confirms
+	case errors.Is(err, errNotModified):
+		fd.shrunk = false
+		f.cache.touch(fd.spec)
+	case err != nil:
+		f.fail(fd, err)
+		return false
+	default:
+		fd.replace(fresh)
+		f.log.Info("fetched a list", "source", fd.spec.String(), "entries", fresh.list.Entries)
+	}
+	fd.checked, fd.failure = time.Now(), nil
+	f.settle(fd)
+	return true
+}
+
+// doubt holds back a copy that has lost half of its entries, unless the one before it had too.
+func (fd *feed) doubt(fresh *download) error {
+	before, now := fd.newest.contents().Entries, fresh.list.Entries
+	if fd.shrunk = !fd.shrunk && before >= steadyEntries && now < before/2; fd.shrunk {
+		return fmt.Errorf("%s: shrank from %d entries to %d; it is taken if the next answer agrees", fd.spec, before, now)
+	}
+	return nil
+}
+
+// settle announces the newest copy, or saves it once its addresses are in force. The cache thus never holds
+// a copy that the agent could not start from. The caller holds the lock.
+func (f *Feeds) settle(fd *feed) {
+	if fd.pending() {
+		select {
+		case f.changed <- struct{}{}:
+		default:
+		}
+		return
+	}
+	d := fd.newest
+	if fd.applied = d; d == nil || d.staged == nil {
+		return
+	}
+	if d.unsaved = d.staged.commit(); d.unsaved != nil {
+		f.log.Warn("a list is in force, but a restart would lose it", "source", fd.spec.String(), "error", d.unsaved)
+	}
+	d.staged = nil
+}
+
+// fail records a failed refresh, and logs it unless it is the last one over again. The caller holds the lock.
+func (f *Feeds) fail(fd *feed, err error) {
+	if fd.failure == nil || fd.failure.Error() != err.Error() {
+		f.log.Warn("a list was not refreshed, and stays as it was", "error", err)
+	}
+	fd.failure = err
+	fd.failures++
+}

@@ -1,0 +1,120 @@
+package feeds
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+)
+
+// SourceStatus describes one file or URL of a list. No field holds credentials.
+type SourceStatus struct {
+	List   string `json:"list"`
+	Source string `json:"source"` // unique within its list
+	IsURL  bool   `json:"is_url"`
+
+	Entries       int            `json:"entries"`
+	IPv4Addresses uint64         `json:"ipv4_addresses"`          // distinct, as read: LeftOut is included
+	LeftOut       []netip.Prefix `json:"left_out,omitempty"`      // whole private ranges that are not blocked
+	Headings      []int          `json:"heading_lines,omitempty"` // lines taken for a title or a header row
+
+	// The rest is for URLs alone.
+	BadLines   int       `json:"bad_lines,omitempty"`   // not understood, and skipped
+	Problems   []string  `json:"problems,omitempty"`    // the first few of those
+	Missing    bool      `json:"missing,omitempty"`     // there is no good copy, so the source counts as empty
+	Checked    time.Time `json:"checked,omitzero"`      // when the server last gave or confirmed a good copy
+	Pending    bool      `json:"pending,omitempty"`     // a newer copy is not yet in force
+	Error      string    `json:"error,omitempty"`       // why the last refresh failed
+	Failures   uint64    `json:"failures,omitempty"`    // refreshes that failed since the URL was first followed
+	CacheError string    `json:"cache_error,omitempty"` // why the copy in force would not survive a restart
+}
+
+// Warnings returns what an operator should know of the source, a sentence each.
+func (s SourceStatus) Warnings() []string {
+	var warnings []string
+	if s.Missing {
+		warnings = append(warnings, s.Source+" has not been fetched yet, and counts as empty until it is")
+	}
+	if s.Error != "" {
+		warnings = append(warnings, s.Error)
+	}
+	if s.CacheError != "" {
+		warnings = append(warnings, s.CacheError)
+	}
+	return append(warnings, s.omissions()...)
+}
+
+// omissions tells what the source lists that is not in force.
+func (s SourceStatus) omissions() []string {
+	omissions := slices.Clone(s.Problems)
+	if more := s.BadLines - len(s.Problems); more > 0 {
+		omissions = append(omissions, fmt.Sprintf("%s: %d more lines were not understood", s.Source, more))
+	}
+	if len(s.LeftOut) > 0 {
+		var ranges []string
+		for _, p := range s.LeftOut {
+			ranges = append(ranges, p.String())
+		}
+		omissions = append(omissions, fmt.Sprintf("%s: left out %s, which may be this host's own network; "+
+			"to block whole private ranges, give the source private: true", s.Source, strings.Join(ranges, ", ")))
+	}
+	return omissions
+}
+
+// status describes the source, if d is the copy of its URL. The caller holds the lock.
+func (s *source) status(d *download) SourceStatus {
+	contents := s.contents(d)
+	status := SourceStatus{
+		List:     s.list,
+		Source:   s.name,
+		Entries:  contents.Entries,
+		Headings: contents.Headings,
+		BadLines: contents.BadLines,
+	}
+	if s.guarded {
+		status.LeftOut = contents.LeftOut
+	}
+	for _, p := range contents.Problems {
+		status.Problems = append(status.Problems, p.Error())
+	}
+	if s.file != nil {
+		status.IPv4Addresses = s.file.ipv4Addresses
+		return status
+	}
+	status.IsURL, status.Missing = true, d == nil
+	status.Checked, status.Failures = s.feed.checked, s.feed.failures
+	if s.feed.failure != nil {
+		status.Error = s.feed.failure.Error()
+	}
+	if d != nil {
+		status.IPv4Addresses = d.ipv4Addresses
+		if d.unsaved != nil {
+			status.CacheError = fmt.Sprintf("%s is in force, but a restart would lose it: %v", s.name, d.unsaved)
+		}
+	}
+	return status
+}
+
+// logNews logs what the sources of s omit or lack, unless the snapshot in force had the same to say.
+func (f *Feeds) logNews(s *Snapshot) {
+	for _, now := range s.statuses {
+		var before SourceStatus
+		for _, old := range f.inForce.statuses {
+			if old.List == now.List && old.Source == now.Source {
+				before = old
+			}
+		}
+		if now.Missing && !before.Missing {
+			f.log.Warn("a list has no copy yet, and counts as empty until it is fetched", "list", now.List, "source", now.Source)
+		}
+		if len(now.Headings) > 0 && !slices.Equal(now.Headings, before.Headings) {
+			f.log.Info("took lines of a list for headings", "list", now.List, "source", now.Source, "lines", now.Headings)
+		}
+		if omissions := now.omissions(); !slices.Equal(omissions, before.omissions()) {
+			for _, omission := range omissions {
+				f.log.Warn("part of a list is not in force", "list", now.List, "detail", omission)
+			}
+		}
+	}
+}

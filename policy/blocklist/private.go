@@ -1,0 +1,70 @@
+package blocklist
+
+import (
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// The private, shared, loopback and link-local ranges, in the order of their last addresses.
+// fd00::/8 and fe80::/64 are the only parts of their ranges in use, so each counts as a whole one.
+var (
+	private4 = rangesOf("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16")
+	private6 = rangesOf("::1/128", "fc00::/7", "fd00::/8", "fe80::/64", "fe80::/10")
+)
+
+func rangesOf(prefixes ...string) []netipx.IPRange {
+	var ranges []netipx.IPRange
+	for _, p := range prefixes {
+		ranges = append(ranges, netipx.RangeOfPrefix(netip.MustParsePrefix(p)))
+	}
+	return ranges
+}
+
+// privateGuard keeps the entries that cover a whole private range apart from the others.
+type privateGuard struct {
+	narrow, wide addrset.Builder
+	covered      []netipx.IPRange
+}
+
+func (g *privateGuard) add(entry netipx.IPRange) {
+	ranges, builder := private6, &g.narrow
+	if entry.From().Is4() {
+		ranges = private4
+	}
+	for _, private := range ranges {
+		if entry.To().Less(private.To()) {
+			break
+		}
+		if private.From().Less(entry.From()) {
+			continue
+		}
+		builder = &g.wide
+		if !slices.Contains(g.covered, private) {
+			g.covered = append(g.covered, private)
+		}
+	}
+	builder.Add(entry)
+}
+
+// sets returns the addresses as written, those that the guard lets through, and the ranges left out.
+func (g *privateGuard) sets() (written, guarded *addrset.Set, leftOut []netip.Prefix) {
+	narrow, wide := g.narrow.Set(), g.wide.Set()
+	if wide.IsEmpty() {
+		return narrow, narrow, nil
+	}
+	var public netipx.IPSetBuilder
+	for r := range wide.Ranges() { // few: each holds a private range of its own
+		public.AddRange(r)
+	}
+	for _, r := range g.covered {
+		public.RemoveRange(r)
+	}
+	rest, _ := public.IPSet() // fails only for invalid ranges
+	return addrset.Union(narrow, wide),
+		addrset.Union(narrow, addrset.FromRanges(rest.Ranges())),
+		slices.Collect(addrset.FromRanges(g.covered).Prefixes())
+}

@@ -1,0 +1,132 @@
+package blocklist
+
+import (
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// word is a run of text between spaces, quotes and column separators.
+type word struct {
+	text   string
+	column int
+	opens  bool // it is the first of its column
+}
+
+// splitter cuts lines into words, and drops their comments.
+type splitter struct {
+	table      bool // a header row has shown that there are columns, whose text may hold a #
+	semicolons bool // and that semicolons separate them
+	words      []word
+}
+
+var endsWord = [256]bool{' ': true, '\t': true, ',': true, ';': true, '|': true, '"': true, '\'': true, '#': true, '\f': true, '\x1a': true}
+
+// split returns the words of line. They are valid until the next call.
+func (s *splitter) split(line string) []word {
+	s.words = s.words[:0]
+	column, opens, quoted := 0, true, false
+	for i := 0; i < len(line); i++ {
+		c := line[i]
+		if (c == '#' || c == ';' || c == '/') && s.opensComment(line, i, quoted) {
+			break
+		}
+		switch {
+		case !endsWord[c]:
+			start := i
+			for i+1 < len(line) && !endsWord[line[i+1]] {
+				i++
+			}
+			s.words = append(s.words, word{line[start : i+1], column, opens})
+			opens = false
+		case c == '"':
+			quoted = !quoted
+		case !quoted && (c == ',' || c == '\t' || c == ';' || c == '|'):
+			column, opens = column+1, true
+		}
+	}
+	return s.words
+}
+
+func (s *splitter) opensComment(line string, i int, quoted bool) bool {
+	rest := line[i:]
+	switch {
+	case rest[0] == '/' && !strings.HasPrefix(rest, "//"):
+		return false
+	case len(s.words) == 0:
+		return rest[0] != ';' || !s.semicolons || strings.HasPrefix(rest, "; ")
+	case quoted:
+		return false
+	case rest[0] == ';':
+		spaced := line[i-1] == ' ' || line[i-1] == '\t' || strings.HasPrefix(rest, "; ")
+		return spaced && !s.semicolons && s.followsEntry()
+	}
+	return !s.table || s.followsEntry()
+}
+
+func (s *splitter) followsEntry() bool {
+	return looksLikeEntry(s.words[0].text) || looksLikeEntry(s.words[len(s.words)-1].text)
+}
+
+// cutLine returns the first line of text, with typographic spaces and dashes made plain, and the rest.
+func cutLine(text string) (line, rest string) {
+	end, seen := 0, byte(0)
+	for ; end < len(text) && text[end] != '\n' && text[end] != '\r'; end++ {
+		seen |= text[end]
+	}
+	line, rest = text[:end], strings.TrimPrefix(strings.TrimPrefix(text[end:], "\r"), "\n")
+	if seen >= utf8.RuneSelf {
+		line = strings.Map(plainRune, line)
+	}
+	return line, rest
+}
+
+func plainRune(r rune) rune {
+	switch {
+	case unicode.Is(unicode.Zs, r):
+		return ' '
+	case unicode.Is(unicode.Pd, r):
+		return '-'
+	case unicode.Is(unicode.Quotation_Mark, r) && r >= utf8.RuneSelf:
+		return '\''
+	case unicode.Is(unicode.Cf, r): // invisible, such as the byte-order mark of a second file appended
+		return -1
+	}
+	return r
+}
+
+// joinEntry returns the entry that starts words, and how many of them it takes.
+// People write "a - b", "a to b", "a / 24" and "a netmask m" as well as "a-b" and "a/24".
+func joinEntry(words []word) (string, int) {
+	text := words[0].text
+	if len(words) == 1 {
+		return text, 1
+	}
+	next := words[1].text
+	if words[1].opens && next != "-" && next[0] != '/' {
+		return text, 1
+	}
+	if len(words) > 2 && (looksLikeEntry(words[2].text) || !words[2].opens && isNumber(words[2].text)) {
+		switch strings.ToLower(next) {
+		case "-", "--", "..", "to":
+			return text + "-" + words[2].text, 3
+		case "/", "mask", "netmask":
+			return text + "/" + words[2].text, 3
+		}
+	}
+	dangles := strings.HasSuffix(text, "-") || strings.HasSuffix(text, "/")
+	if dangles || next[0] == '/' && isNumber(next[1:]) || next[0] == '-' && looksLikeEntry(next[1:]) {
+		return text + next, 2
+	}
+	return text, 1
+}
+
+// isNumber reports whether text is digits, with or without dots.
+func isNumber(text string) bool {
+	return text != "" && isDigit(text[0]) && strings.Trim(text, "0123456789.") == ""
+}
+
+func (w word) isAny(keywords ...string) bool {
+	return slices.ContainsFunc(keywords, func(k string) bool { return strings.EqualFold(w.text, k) })
+}
