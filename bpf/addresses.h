@@ -32,10 +32,10 @@
 #include "address.h"
 
 #define ADDRESS_PART_BITS 5
-#define ADDRESS_PARTS (1 << ADDRESS_PART_BITS)
+#define ADDRESS_PARTS	  (1 << ADDRESS_PART_BITS)
 #define ADDRESS_STEP_BITS 5
-#define ADDRESS_NESTED ((1 << ADDRESS_STEP_BITS) - 1)
-#define ADDRESS_NOWHERE 0xffffffff // no valid target, and past the end of every array
+#define ADDRESS_NESTED	  ((1 << ADDRESS_STEP_BITS) - 1)
+#define ADDRESS_NOWHERE	  0xffffffff // no valid target, and past the end of every array
 
 // An address as a number. An IPv4 address is in lo.
 struct address_key {
@@ -43,7 +43,7 @@ struct address_key {
 };
 
 struct address_directory {
-	__u64 hi; // with cuts_lo, the upper half of the addresses that it cuts
+	__u64 hi;   // with cuts_lo, the upper half of the addresses that it cuts
 	__u64 base; // where the first inner slot starts, in the half that it cuts
 	__u32 first_slot;
 	__u32 inner_slots;
@@ -78,13 +78,13 @@ struct address_bounds {
 
 volatile const struct address_bounds address_bounds4, address_bounds6;
 
-#define ADDRESS_ARRAY(name, element)                \
-	struct {                                    \
-		__uint(type, BPF_MAP_TYPE_ARRAY);   \
-		__uint(map_flags, BPF_F_MMAPABLE);  \
-		__uint(max_entries, 1);             \
-		__type(key, __u32);                 \
-		__type(value, element);             \
+#define ADDRESS_ARRAY(name, element)               \
+	struct {                                   \
+		__uint(type, BPF_MAP_TYPE_ARRAY);  \
+		__uint(map_flags, BPF_F_MMAPABLE); \
+		__uint(max_entries, 1);            \
+		__type(key, __u32);                \
+		__type(value, element);            \
 	} name SEC(".maps")
 
 ADDRESS_ARRAY(address_dirs, struct address_directory); // 0 and 1 are the roots of IPv4 and IPv6
@@ -97,25 +97,24 @@ static __always_inline void *address_element(void *array, __u32 index)
 	return bpf_map_lookup_elem(array, &index);
 }
 
-// The top bit of a difference, hidden from the compiler, which would turn it back into a branch.
-// BPF has no conditional move, and no CPU can predict the turns of a binary search.
-static __always_inline __u64 address_borrow(__u64 difference)
+// 1 if a < b, else 0, for IPv4 addresses. BPF has no conditional move and no CPU can predict the
+// turns of a binary search, so this takes the borrow, hidden from a compiler that would branch.
+static __always_inline __u32 address_less4(__u64 a, __u64 b)
 {
+	__u64 difference = a - b;
+
 	barrier_var(difference);
 	return difference >> 63;
 }
 
-// 1 if a < b, else 0: the borrow out of a 128-bit subtraction.
-static __always_inline __u64 address_less(struct address_key a, struct address_key b)
+// For 128 bits, the borrow costs more than the branches.
+static __always_inline bool address_less6(struct address_key a, struct address_key b)
 {
-	__u64 borrow = address_borrow((~a.lo & b.lo) | (~(a.lo ^ b.lo) & (a.lo - b.lo)));
-
-	return address_borrow((~a.hi & b.hi) | (~(a.hi ^ b.hi) & (a.hi - b.hi - borrow)));
+	return a.hi != b.hi ? a.hi < b.hi : a.lo < b.lo;
 }
 
 // Which part of a directory the key falls in, counting through all its slots.
-static __always_inline __u64 address_part(const struct address_directory *dir,
-					  struct address_key key, bool ipv6)
+static __always_inline __u64 address_part(const struct address_directory *dir, struct address_key key, bool ipv6)
 {
 	__u64 half = key.lo;
 
@@ -183,12 +182,12 @@ static __always_inline __u32 address_ends_before(__u32 index, struct address_key
 	if (ipv6) {
 		const struct address_range6 *range = address_element(&address_ranges6, index);
 
-		return range ? address_less(range->last, key) : 0;
+		return range ? address_less6(range->last, key) : 0;
 	}
 
 	const struct address_range4 *range = address_element(&address_ranges4, index);
 
-	return range ? address_borrow(range->last - key.lo) : 0;
+	return range ? address_less4(range->last, key.lo) : 0;
 }
 
 // The index of the only range that can hold the key; past the array if there is none.
@@ -218,12 +217,11 @@ static __always_inline __u32 address_class4(const union address *addr)
 
 static __always_inline __u32 address_class6(const union address *addr)
 {
-	struct address_key key = { bpf_be64_to_cpu(addr->halves[0]),
-				   bpf_be64_to_cpu(addr->halves[1]) };
+	struct address_key key = { bpf_be64_to_cpu(addr->halves[0]), bpf_be64_to_cpu(addr->halves[1]) };
 	const struct address_range6 *range =
 		address_element(&address_ranges6, address_search(key, true, &address_bounds6));
 
-	if (!range || address_less(key, range->first) || address_less(range->last, key))
+	if (!range || address_less6(key, range->first) || address_less6(range->last, key))
 		return 0;
 	return range->class;
 }

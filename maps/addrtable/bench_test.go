@@ -101,6 +101,7 @@ type subject struct {
 
 // race sends each source to each subject in every round, and reports the subjects' best rounds.
 func race(b *testing.B, subjects []subject, sources []netip.Addr) {
+	b.Helper()
 	spec, err := loadProbe()
 	check(b, err)
 	spec.Maps["sources"].MaxEntries = uint32(len(sources))
@@ -138,6 +139,7 @@ func race(b *testing.B, subjects []subject, sources []netip.Addr) {
 
 // newTrie returns a program that drops the sources in an LPM trie of the entries.
 func newTrie(b *testing.B, entries []netip.Prefix) *ebpf.Program {
+	b.Helper()
 	var objects probeObjects
 	check(b, loadProbeObjects(&objects, nil))
 	b.Cleanup(func() { check(b, objects.Close()) })
@@ -159,6 +161,7 @@ func newTrie(b *testing.B, entries []netip.Prefix) *ebpf.Program {
 // newXDPFilter returns the program that `xdp-filter load --features ipv4,ipv6` attaches, from
 // Debian's package, set to drop the sources. Its maps are enlarged to hold them.
 func newXDPFilter(b *testing.B, sources []netip.Addr) *ebpf.Program {
+	b.Helper()
 	paths, err := filepath.Glob("/usr/lib/*/bpf/xdpfilt_alw_ip.o")
 	check(b, err)
 	if len(paths) == 0 {

@@ -84,7 +84,8 @@ func newLayout(sets []*addrset.Set) (*layout, error) {
 	l.classes = classes.members
 
 	if n := max(len(l.ranges4), len(l.ranges6)); n > maxRanges {
-		return nil, fmt.Errorf("the address lists make %d ranges, and at most %d fit: use fewer or shorter lists", n, maxRanges)
+		return nil, fmt.Errorf(
+			"the address lists make %d ranges, and at most %d fit: use fewer or shorter lists", n, maxRanges)
 	}
 	l.bounds4 = l.index(root4, len(l.ranges4), l.ends4)
 	l.bounds6 = l.index(root6, len(l.ranges6), l.ends6)

@@ -61,6 +61,7 @@ func (p *probe) verified(tb testing.TB) uint32 {
 }
 
 func run(tb testing.TB, program *ebpf.Program, source netip.Addr) uint32 {
+	tb.Helper()
 	result, err := program.Run(&ebpf.RunOptions{Data: frameFrom(source)})
 	check(tb, err)
 	return result

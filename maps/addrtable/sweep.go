@@ -101,7 +101,10 @@ type cursors []cursor
 func (h *cursors) Len() int           { return len(*h) }
 func (h *cursors) Less(i, j int) bool { return (*h)[i].at.Less((*h)[j].at) }
 func (h *cursors) Swap(i, j int)      { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
-func (h *cursors) Push(c any)         { *h = append(*h, c.(cursor)) }
+
+func (h *cursors) Push(c any) {
+	*h = append(*h, c.(cursor)) //nolint:errcheck // The heap holds only cursors.
+}
 
 func (h *cursors) Pop() any {
 	last := (*h)[len(*h)-1]
@@ -140,7 +143,8 @@ func (c *classifier) of(holders bitset) (uint16, error) {
 		return class, nil
 	}
 	if len(c.members) == MaxClasses {
-		return 0, fmt.Errorf("the address lists overlap in more than %d combinations: merge the lists that are used alike", MaxClasses-1)
+		return 0, fmt.Errorf(
+			"the address lists overlap in more than %d combinations: merge the lists that are used alike", MaxClasses-1)
 	}
 	class := uint16(len(c.members))
 	c.numbers[string(holders)] = class

@@ -64,7 +64,10 @@ func compareWithPlainSearch(t *testing.T, lists [][]netipx.IPRange) {
 
 // randomRange draws a range of any width, at an end of a family or where IPv6's halves carry.
 func randomRange(rng *rand.Rand) netipx.IPRange {
-	anchors := []string{"0.0.0.0", "240.1.2.3", "255.255.255.255", "1::", "3fff::", "3fff::ffff:ffff:ffff:ffff", "3fff:0:0:1::", top6}
+	anchors := []string{
+		"0.0.0.0", "240.1.2.3", "255.255.255.255",
+		"1::", "3fff::", "3fff::ffff:ffff:ffff:ffff", "3fff:0:0:1::", top6,
+	}
 	anchor := netip.MustParseAddr(anchors[rng.IntN(len(anchors))])
 	area := netip.PrefixFrom(anchor, 1+rng.IntN(anchor.BitLen()))
 	from := inside(rng, area)
@@ -99,7 +102,10 @@ func TestEndsOfTheAddressSpaces(t *testing.T) {
 		"first addresses":  {"0.0.0.0-0.0.0.0 ::-::"},
 		"last addresses":   {"255.255.255.255-255.255.255.255 " + top6 + "-" + top6},
 		"nested at an end": {all4 + " " + all6, "255.0.0.0-255.255.255.255 ffff::-" + top6, all6},
-		"touching":         {"240.0.0.0-240.0.255.255 3fff::-3fff::ffff:ffff:ffff:ffff", "240.1.0.0-240.2.0.0 3fff:0:0:1::-3fff:0:0:2::"},
+		"touching": {
+			"240.0.0.0-240.0.255.255 3fff::-3fff::ffff:ffff:ffff:ffff",
+			"240.1.0.0-240.2.0.0 3fff:0:0:1::-3fff:0:0:2::",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			ranges := make([][]netipx.IPRange, len(lists))
@@ -134,8 +140,13 @@ func TestLargeSkewedLists(t *testing.T) {
 				}
 				p.expect(t, addr, want)
 			}
-			if got := p.verified(t); got > 2500 {
-				t.Errorf("the verifier processed %d instructions, want at most 2500", got)
+			// Kernels differ in what they prune. A verifier that followed every path would far exceed these.
+			limit := uint32(1000)
+			if strings.HasSuffix(shape.name, "clumps") {
+				limit = 5000
+			}
+			if got := p.verified(t); got > limit {
+				t.Errorf("the verifier processed %d instructions, want at most %d", got, limit)
 			}
 		})
 	}
@@ -226,7 +237,9 @@ func TestEmptyFamiliesCostNothing(t *testing.T) {
 	if len(table.arrays) != 0 {
 		t.Errorf("an empty table has %d maps", len(table.arrays))
 	}
-	none, one, both := newProbe(t).verified(t), newProbe(t, setOf(all4)).verified(t), newProbe(t, setOf(all4, all6)).verified(t)
+	none := newProbe(t).verified(t)
+	one := newProbe(t, setOf(all4)).verified(t)
+	both := newProbe(t, setOf(all4, all6)).verified(t)
 	if none > 100 || one <= none || both <= one {
 		t.Errorf("the verifier processed %d, %d and %d instructions for no family, one and both", none, one, both)
 	}

@@ -59,8 +59,7 @@ static __always_inline bool is_ipv6(const struct frame *frame)
 // The source as words, which the compiler would otherwise move two bytes at a time.
 static __always_inline __be32 *source_of(struct frame *frame, bool ipv6)
 {
-	return (void *)frame + ETH_HLEN +
-	       (ipv6 ? offsetof(struct ipv6hdr, saddr) : offsetof(struct iphdr, saddr));
+	return (void *)frame + ETH_HLEN + (ipv6 ? offsetof(struct ipv6hdr, saddr) : offsetof(struct iphdr, saddr));
 }
 
 // Returns the class of the source.
