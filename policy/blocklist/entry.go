@@ -22,9 +22,11 @@ var (
 	errWildcard = errors.New("wildcards are not read; write a CIDR, such as 192.0.2.0/24")
 )
 
+const maxEntryBytes = 200
+
 // looksLikeEntry tells what is meant as an entry, well written or not, from names, dates and times.
 func looksLikeEntry(text string) bool {
-	if len(text) < 2 {
+	if len(text) < len("::") || len(text) > maxEntryBytes {
 		return false
 	}
 	if isDigit(text[0]) && strings.Count(text, ".") >= 3 {

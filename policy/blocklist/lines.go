@@ -12,7 +12,10 @@ import (
 
 const maxHeadings = 5
 
-var errException = errors.New("a list cannot hold exceptions; remove the line, and put its address under allow")
+var (
+	errException = errors.New("a list cannot hold exceptions; remove the line, and put its address under allow")
+	errOpenQuote = errors.New("a quote opens a column and never closes; close it or remove it")
+)
 
 // lineReader is the line grammar.
 type lineReader struct {
@@ -20,6 +23,9 @@ type lineReader struct {
 	splitter
 	number int // of the current line
 	record record
+
+	row     strings.Builder // a table's row so far, while a quoted column runs over several lines
+	rowLine int             // where that row began
 
 	headings    []string // the text of the lines in List.Headings
 	header      []role   // by column, or by word if the header row has only spaces in it
@@ -62,15 +68,39 @@ func (r *lineReader) readChunk(chunk string) error {
 		}
 		var line string
 		line, chunk = cutLine(chunk)
-		if err := r.readLine(line); err != nil {
+		var err error
+		if r.row.Len() > 0 {
+			err = r.continueRow(line)
+		} else {
+			err = r.readLine(line)
+		}
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+func (r *lineReader) continueRow(line string) error {
+	r.row.WriteString(" " + line)
+	if r.row.Len() > maxLineBytes {
+		return Problem{Name: r.name, Line: r.rowLine, Cause: errOpenQuote}
+	}
+	if strings.Count(line, `"`)%2 == 0 {
+		return nil
+	}
+	row := r.row.String()
+	r.row.Reset()
+	return r.readLine(row)
+}
+
 func (r *lineReader) readLine(line string) error {
 	words := r.split(line)
+	if r.openCell && r.isTable() && len(words) > 0 && strings.Count(line, `"`)%2 == 1 {
+		r.row.WriteString(line)
+		r.rowLine = r.number
+		return nil
+	}
 	if len(words) == 0 {
 		return nil
 	}
@@ -91,13 +121,13 @@ func (r *lineReader) readRecord(words []word) error {
 	if err != nil {
 		return err
 	}
-	byWord := !r.table && len(words) == len(r.header) && words[len(words)-1].column == 0
-	r.record.reset(r.table || byWord)
+	byWord := !r.isTable() && r.knowsColumns() && len(words) == len(r.header) && words[len(words)-1].column == 0
+	r.record.reset(r.isTable() || byWord)
 	for i, afterEntry := 0, false; i < len(words); {
 		var as role
 		if w := words[i]; byWord {
 			as = r.header[i]
-		} else if r.table && w.column < len(r.header) && (w.opens || afterEntry) {
+		} else if r.isTable() && w.column < len(r.header) && (w.opens || afterEntry) {
 			as = r.header[w.column]
 		}
 		taken, err := r.readCell(words[i:], as, i == 0 || afterEntry)
@@ -137,7 +167,7 @@ func (r *lineReader) settle() error {
 		return err
 	}
 	inEntryColumn := r.record.cells[0].role&roleEntry != 0
-	if r.table && r.entryColumn && !inEntryColumn && len(r.words) > 1 {
+	if r.isTable() && r.entryColumn && !inEntryColumn && len(r.words) > 1 {
 		return errNoEntry // the row's address belongs to some other column
 	}
 	r.entryColumn = r.entryColumn || inEntryColumn
@@ -182,19 +212,21 @@ func (r *lineReader) takeHeading(line string, words []word) bool {
 	}
 	r.headings = append(r.headings, strings.Clone(line))
 	r.list.Headings = append(r.list.Headings, r.number)
-	if r.knowsColumns() && r.table {
-		return true // a remark under the header row
+	if !r.isTable() { // otherwise it is a remark under the header row
+		r.learnColumns(words)
 	}
+	return true
+}
 
-	last := words[len(words)-1]
-	r.table = last.column > words[0].column
-	r.semicolons = r.table && strings.Contains(line, ";")
+// learnColumns takes words for the header row. Without a name that it knows, they may be a title instead.
+func (r *lineReader) learnColumns(words []word) {
 	r.header = r.header[:0]
-	if !r.table {
+	last := words[len(words)-1]
+	if last.column == words[0].column {
 		for _, w := range words {
 			r.header = append(r.header, roleOf(w.text))
 		}
-		return true
+		return
 	}
 	names := make([][]string, last.column+1)
 	for _, w := range words {
@@ -203,16 +235,21 @@ func (r *lineReader) takeHeading(line string, words []word) bool {
 	for _, name := range names {
 		r.header = append(r.header, roleOf(strings.Join(name, "")))
 	}
-	return true
+	if r.knowsColumns() {
+		r.separator = r.lastSeparator
+	}
 }
 
 func (r *lineReader) knowsColumns() bool {
 	return slices.ContainsFunc(r.header, func(as role) bool { return as != 0 })
 }
 
-// finish reports the headings of a text that turned out to have no entries, unless it is an empty table.
+// finish reports an open row, and the headings of a text that has no entries, unless it is an empty table.
 func (r *lineReader) finish() error {
-	emptyTable := (r.table || len(r.header) == 1) && r.knowsColumns()
+	if r.row.Len() > 0 {
+		return Problem{Name: r.name, Line: r.rowLine, Cause: errOpenQuote}
+	}
+	emptyTable := (r.isTable() || len(r.header) == 1) && r.knowsColumns()
 	if r.list.Entries > 0 || emptyTable {
 		return nil
 	}

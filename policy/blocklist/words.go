@@ -16,16 +16,19 @@ type word struct {
 
 // splitter cuts lines into words, and drops their comments.
 type splitter struct {
-	table      bool // a header row has shown that there are columns, whose text may hold a #
-	semicolons bool // and that semicolons separate them
-	words      []word
+	separator byte // of the columns, once a header row has shown it; until then any will do
+
+	// Of the last line:
+	words         []word
+	lastSeparator byte
+	openCell      bool // a column opened with a quote that has not closed
 }
 
 var endsWord = [256]bool{' ': true, '\t': true, ',': true, ';': true, '|': true, '"': true, '\'': true, '#': true, '\f': true, '\x1a': true}
 
 // split returns the words of line. They are valid until the next call.
 func (s *splitter) split(line string) []word {
-	s.words = s.words[:0]
+	s.words, s.openCell = s.words[:0], false
 	column, opens, quoted := 0, true, false
 	for i := 0; i < len(line); i++ {
 		c := line[i]
@@ -42,11 +45,21 @@ func (s *splitter) split(line string) []word {
 			opens = false
 		case c == '"':
 			quoted = !quoted
-		case !quoted && (c == ',' || c == '\t' || c == ';' || c == '|'):
-			column, opens = column+1, true
+			s.openCell = quoted && (opens || line[i-1] == '"')
+		case !quoted && s.separates(c):
+			column, opens, s.lastSeparator = column+1, true, c
 		}
 	}
 	return s.words
+}
+
+func (s *splitter) isTable() bool { return s.separator != 0 }
+
+func (s *splitter) separates(c byte) bool {
+	if s.isTable() {
+		return c == s.separator
+	}
+	return c == ',' || c == '\t' || c == ';' || c == '|'
 }
 
 func (s *splitter) opensComment(line string, i int, quoted bool) bool {
@@ -55,14 +68,14 @@ func (s *splitter) opensComment(line string, i int, quoted bool) bool {
 	case rest[0] == '/' && !strings.HasPrefix(rest, "//"):
 		return false
 	case len(s.words) == 0:
-		return rest[0] != ';' || !s.semicolons || strings.HasPrefix(rest, "; ")
+		return rest[0] != ';' || s.separator != ';' || strings.HasPrefix(rest, "; ")
 	case quoted:
 		return false
 	case rest[0] == ';':
 		spaced := line[i-1] == ' ' || line[i-1] == '\t' || strings.HasPrefix(rest, "; ")
-		return spaced && !s.semicolons && s.followsEntry()
+		return spaced && s.separator != ';' && s.followsEntry()
 	}
-	return !s.table || s.followsEntry()
+	return !s.isTable() || s.followsEntry()
 }
 
 func (s *splitter) followsEntry() bool {

@@ -1,0 +1,43 @@
+package blocklist_test
+
+import (
+	"encoding/csv"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/big"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+// Publishers' own files are not ours to ship. This is the one test that is skipped where they are absent.
+const publishedLists = "../../../shared/data/lists"
+
+func TestPublishedListsMatchTheirManifests(t *testing.T) {
+	if _, err := os.Stat(publishedLists); errors.Is(err, fs.ErrNotExist) {
+		t.Skip("no published lists beside the repository")
+	}
+	for _, dir := range []string{publishedLists, filepath.Join(publishedLists, "shapes")} {
+		manifest := csv.NewReader(strings.NewReader(string(must(os.ReadFile(filepath.Join(dir, "MANIFEST.tsv"))))))
+		manifest.Comma, manifest.LazyQuotes = '\t', true
+		for _, row := range must(manifest.ReadAll())[1:] {
+			name, entries4, addresses4, entries6, addresses6 := row[0], row[5], row[6], row[7], row[8]
+			want := fmt.Sprint(must(strconv.Atoi(entries4))+must(strconv.Atoi(entries6)), " ", addresses4, " ", addresses6)
+			text := string(must(os.ReadFile(filepath.Join(dir, name))))
+			for _, saved := range []string{text, gzipped(text)} {
+				list, count6 := read(t, saved), new(big.Int)
+				for p := range list.Addresses.Prefixes() {
+					if p.Addr().Is6() {
+						count6.Add(count6, new(big.Int).Lsh(big.NewInt(1), uint(128-p.Bits())))
+					}
+				}
+				if got := fmt.Sprint(list.Entries, list.Addresses.IPv4Count(), count6); got != want {
+					t.Errorf("%s: got entries, IPv4 and IPv6 addresses %s, want %s", name, got, want)
+				}
+			}
+		}
+	}
+}
