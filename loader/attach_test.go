@@ -2,6 +2,7 @@ package loader
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -59,8 +60,8 @@ func TestFallbackGivesTheKernelsReason(t *testing.T) {
 	l := newLab(t)
 	l.bridge("br0")
 	got := l.statusOf(l.start(Auto, programs(t), "br0"), "br0")
-	if got.Mode != fallback {
-		t.Errorf("mode %s, want %s", got.Mode, fallback)
+	if got.Mode != Fallback {
+		t.Errorf("mode %s, want %s", got.Mode, Fallback)
 	}
 	expectWords(t, got.Fallback, "does not support XDP in native mode")
 }
@@ -271,5 +272,21 @@ func TestNothingPilesUp(t *testing.T) {
 		if descriptors[4] > descriptors[0] || pins[4] != pins[0] {
 			l.Errorf("descriptors %v, pins %v", descriptors, pins)
 		}
+	})
+}
+
+func TestSurveyTellsOursFromOthersAndAttachesNothing(t *testing.T) {
+	onBothKernels(t, func(l *lab) {
+		l.veths("eth0", "eth1", "eth2")
+		must(l, netlink.LinkSetXdpFd(l.link("eth1"), l.foreignProgram(programs(l), maps.XDP).FD()))
+		l.start(Auto, programs(l), "eth0", "eth1")
+		survey, err := TakeSurvey(Selection{Interfaces: []string{"eth*", "eht3"}}, l.pinDir)
+		must(l, err)
+		expectError(l, survey.Refusal, `no interface is named "eht3"`)
+		var got []string
+		for _, site := range survey.Interfaces {
+			got = append(got, fmt.Sprintf("%s:%s:%t:%d", site.Name, site.Running, site.XDPTaken, len(site.Foreign)))
+		}
+		expectWords(l, fmt.Sprint(got), "[eth0:native:false:0 eth1:tc:true:1 eth2::false:0]")
 	})
 }

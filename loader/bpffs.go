@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/prometheus/procfs"
@@ -97,7 +98,9 @@ func unmountIfOwn(pinDir string) {
 	if mount == nil || pinDir == systemBPFFS {
 		return
 	}
-	if entries, err := os.ReadDir(pinDir); err != nil || len(entries) > 0 {
+	// Only the kernel's own entries, such as progs.debug, have a dot.
+	isPin := func(entry fs.DirEntry) bool { return !strings.Contains(entry.Name(), ".") }
+	if entries, err := os.ReadDir(pinDir); err != nil || slices.ContainsFunc(entries, isPin) {
 		return
 	}
 	if unix.Unmount(pinDir, unix.MNT_DETACH) == nil && mount.Source == mountSourceOwnFolder {

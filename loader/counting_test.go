@@ -26,19 +26,20 @@ var hooks = []maps.Hook{maps.XDP, maps.Ingress, maps.IngressRaw, maps.Egress, ma
 
 // counting is a set of programs that count probes by hook.
 type counting struct {
-	counts  *ebpf.Map
-	loaded  map[maps.Hook]*ebpf.Program
-	drop    bool      // ingress drops what it counts
-	broken  maps.Hook // fails to load
-	misfit  maps.Hook // loads as a type that the hook refuses
-	noFrags bool
+	counts   *ebpf.Map
+	loaded   map[maps.Hook]*ebpf.Program
+	drop     bool      // ingress drops what it counts
+	broken   maps.Hook // fails to load
+	misfit   maps.Hook // loads as a type that the hook refuses
+	noFrags  bool
+	shortest int32 // shorter frames pass uncounted
 }
 
 var errBroken = errors.New("the verifier said no")
 
 func newCounting() (*counting, error) {
 	counts, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: uint32(8 * len(hooks)), MaxEntries: 1})
-	return &counting{counts: counts, loaded: map[maps.Hook]*ebpf.Program{}}, err
+	return &counting{counts: counts, loaded: map[maps.Hook]*ebpf.Program{}, shortest: probeSize - 100}, err
 }
 
 func programs(tb testing.TB) *counting {
@@ -94,7 +95,7 @@ func (c *counting) spec(hook maps.Hook) *ebpf.ProgramSpec {
 	}
 	spec.Instructions = asm.Instructions{
 		length,
-		asm.JLT.Imm(asm.R0, probeSize-100, "ignore"),
+		asm.JLT.Imm(asm.R0, c.shortest, "ignore"),
 		asm.LoadMapValue(asm.R1, c.counts.FD(), 0),
 		asm.Mov.Imm(asm.R2, 1),
 		asm.Add.Imm(asm.R1, int32(8*slices.Index(hooks, hook))),

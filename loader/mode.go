@@ -16,10 +16,10 @@ const (
 	TC      Mode = "tc"      // tc ingress
 )
 
-// fallback is what Auto takes where native XDP fails. Generic XDP turns off GRO and copies most
-// packets to make headroom, which costs passed traffic far more than it saves on dropped traffic.
+// Fallback is what Auto takes where native XDP fails. Generic XDP drops hardly sooner than tc, and
+// slows passed traffic: it turns off GRO, and copies packets that lack headroom.
 // BenchmarkFallback measures both.
-const fallback = TC
+const Fallback = TC
 
 // ParseMode reads the value of --attach.
 func ParseMode(text string) (Mode, error) {
@@ -32,7 +32,7 @@ func ParseMode(text string) (Mode, error) {
 // points lists the places to try, best first.
 func (m Mode) points() []point {
 	if m == Auto {
-		return slices.Compact([]point{nativeXDP, point(fallback), tcIngress})
+		return slices.Compact([]point{nativeXDP, point(Fallback), tcIngress})
 	}
 	return []point{point(m)}
 }

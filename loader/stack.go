@@ -12,6 +12,9 @@ import (
 func (all devices) stack(attrs *netlink.LinkAttrs) {
 	dev := all[attrs.Index]
 	if master := all[attrs.MasterIndex]; master != nil {
+		if master.kind == "bond" {
+			dev.bond = master.name
+		}
 		switch {
 		case master.isGroup() || master.kind == "bridge":
 			master.lowers = append(master.lowers, dev)

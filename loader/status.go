@@ -116,9 +116,9 @@ func (c *change) describeInterface(dev *device) InterfaceStatus {
 	if err := c.blind[dev.index]; err != nil {
 		described.EgressGap = err.Error()
 	}
-	for _, guest := range occupants(dev.index) {
-		if ours := c.attached[place{dev.index, guest.point}]; ours == nil || ours.program != guest.id {
-			described.Foreign = append(described.Foreign, guest.String())
+	for _, o := range occupants(dev.index) {
+		if ours := c.attached[place{dev.index, o.point}]; ours == nil || ours.program != o.id {
+			described.Foreign = append(described.Foreign, o.String())
 		}
 	}
 	return described

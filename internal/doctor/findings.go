@@ -1,0 +1,120 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/xdplimit/xdplimit/loader"
+)
+
+// onePageMTU is the largest MTU that a driver takes with XDP, where it has no multi-buffer support:
+// a 4 kB page, less XDP's headroom, the kernel's tailroom and the link's headers.
+var onePageMTU = map[string]int{"ena": 3498, "virtio_net": 3506}
+
+// commonOnePageMTU fits a page in the other drivers too. Some take more.
+const commonOnePageMTU = 3000
+
+const usesFallback = "so `auto` uses " + string(loader.Fallback)
+
+func (n nic) findings(needsClsact bool) []Finding {
+	if !n.Ethernet && !n.BareIP {
+		return []Finding{{Failure, "it carries neither Ethernet frames nor bare IP packets", "select other interfaces"}}
+	}
+	var findings []Finding
+	switch {
+	case n.EgressOnly:
+		findings = []Finding{{Level: OK, Text: "only what leaves by it is looked at"}}
+	case len(n.Via) > 0:
+		findings = []Finding{{Level: OK, Text: "its packets are filtered on " + strings.Join(n.Via, ", ")}}
+	case !n.Filtered:
+		findings = []Finding{{Level: Note, Text: "it has no members yet; each is filtered as it joins"}}
+	default:
+		findings = n.modeFindings()
+	}
+	if n.IngressQdisc && needsClsact {
+		findings = append(findings, Finding{
+			Warning,
+			"its `ingress` qdisc has no egress side, so what leaves by it is not seen",
+			fmt.Sprintf("run `tc qdisc del dev %s ingress; tc qdisc add dev %[1]s clsact`, and add its filters again", word(n.Name)),
+		})
+	}
+	for _, program := range n.Foreign {
+		findings = append(findings, Finding{Level: Note, Text: "left alone: " + program})
+	}
+	return findings
+}
+
+func (n nic) modeFindings() (findings []Finding) {
+	if n.Running != "" {
+		findings = append(findings, Finding{Level: OK, Text: fmt.Sprintf("the filter is running in %s mode", n.Running)})
+	}
+	if n.Running == loader.Native {
+		return findings
+	}
+	if obstacles := n.obstacles(); len(obstacles) > 0 {
+		return append(findings, obstacles...)
+	}
+	switch {
+	case n.Running != "":
+		return append(findings, Finding{Level: Note, Text: "if native XDP was refused, `xdplimit status` has the kernel's reason"})
+	case n.advertises:
+		return []Finding{{Level: OK, Text: "the driver offers native XDP"}}
+	default:
+		return []Finding{{Level: Note, Text: "this kernel does not say which drivers offer native XDP; `auto` tries it"}}
+	}
+}
+
+// obstacles lists what stands in the way of native XDP.
+func (n nic) obstacles() (found []Finding) {
+	switch {
+	case n.BareIP:
+		return []Finding{{Level: OK, Text: "it has no Ethernet header, " + usesFallback}}
+	case n.XDPTaken:
+		return []Finding{{Level: Note, Text: "another program has XDP, " + usesFallback}}
+	}
+	// These drivers take a transmit queue for each receive queue, and may hide XDP until they have them.
+	if (n.driver == "ena" || n.driver == "gve") && n.maxQueues > 1 && 2*n.queues > n.maxQueues {
+		found = append(found, Finding{
+			Warning,
+			fmt.Sprintf("native XDP needs half of the %d queues free, %s", n.maxQueues, usesFallback),
+			thenReload(fmt.Sprintf("ethtool -L %s combined %d", word(n.Name), n.maxQueues/2)),
+		})
+	} else if n.advertises && n.xdp&xdpBasic == 0 && n.driver != "ena" {
+		return []Finding{{Level: Note, Text: "the driver has no native XDP, " + usesFallback}}
+	}
+	if n.driver == "virtio_net" && n.forcedOffloads {
+		found = append(found, Finding{
+			Warning,
+			"the hypervisor merges received packets, and `ethtool -K` cannot turn that off, " + usesFallback,
+			"on the hypervisor, give the device ctrl_guest_offloads=on, " +
+				"or turn off guest_csum, guest_tso4, guest_tso6, guest_ecn and guest_ufo",
+		})
+	}
+	return append(found, n.mtuObstacle()...)
+}
+
+func (n nic) mtuObstacle() []Finding {
+	limit, known := onePageMTU[n.driver]
+	limit = cmp.Or(limit, commonOnePageMTU)
+	if n.MTU <= limit || n.xdp&xdpMultiBuffer != 0 {
+		return nil
+	}
+	text := fmt.Sprintf("native XDP takes an MTU of at most %d here, %s", limit, usesFallback)
+	if !known {
+		text = "native XDP may refuse an MTU this large; if it does, `auto` uses " + string(loader.Fallback)
+	}
+	// A bond imposes its MTU on its members.
+	return []Finding{{Warning, text, thenReload(fmt.Sprintf("ip link set dev %s mtu %d", word(cmp.Or(n.Bond, n.Name)), limit))}}
+}
+
+func thenReload(command string) string { return "run `" + command + "`, then `xdplimit reload`" }
+
+// word quotes an interface's name for a shell if it needs that: people paste cures.
+func word(name string) string {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+	if strings.Trim(name, plain) == "" {
+		return name
+	}
+	return "'" + strings.ReplaceAll(name, "'", `'\''`) + "'"
+}

@@ -1,0 +1,107 @@
+package loader
+
+import (
+	"io"
+	"net/netip"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+// BenchmarkFallback is the measurement behind Fallback: what a dropped packet and a passed TCP stream
+// cost in each mode, with programs that do next to nothing. Both include the sender's work, which
+// is the same in all modes. The link has GRO and carries frames no longer than its MTU, as a NIC's does.
+func BenchmarkFallback(b *testing.B) {
+	for _, mode := range []Mode{Native, Generic, TC} {
+		b.Run("dropped/"+string(mode), func(b *testing.B) { benchmarkDropped(b, mode) })
+		b.Run("passed/"+string(mode), func(b *testing.B) { benchmarkPassed(b, mode) })
+	}
+}
+
+func filteredPair(b *testing.B, mode Mode, progs Programs) *netlab.Pair {
+	b.Helper()
+	l, pair := newLab(b), testnet.NewPair(b)
+	// Apply works on the calling thread, and the pins keep the filter once the loader is closed.
+	must(b, pair.Server.Do(func() error {
+		loader, err := Open(l.config(mode))
+		if err != nil {
+			return err
+		}
+		defer loader.Close()
+		return loader.Apply(Selection{Interfaces: []string{netlab.ServerInterface}}, progs)
+	}))
+	return pair
+}
+
+func benchmarkDropped(b *testing.B, mode Mode) {
+	b.Helper()
+	progs := dropping(b)
+	progs.shortest = 0
+	pair := filteredPair(b, mode, progs)
+	var socket int
+	var out netlink.Link
+	must(b, pair.Client.Do(func() (err error) {
+		if out, err = netlink.LinkByName(netlab.ClientInterface); err == nil {
+			socket, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+		}
+		return err
+	}))
+	defer unix.Close(socket)
+	w := &wire{out: socket, from: unix.SockaddrLinklayer{Ifindex: out.Attrs().Index}, frame: make([]byte, 60)}
+	w.frame[12], w.frame[13] = 0x88, 0xb5
+	for b.Loop() {
+		if err := w.send(); err != nil {
+			b.Fatal(err)
+		}
+	}
+	b.ReportMetric(float64(progs.arrivals(b))/float64(b.N), "drops/op")
+}
+
+func benchmarkPassed(b *testing.B, mode Mode) {
+	b.Helper()
+	pair := filteredPair(b, mode, programs(b))
+	address := netip.AddrPortFrom(netlab.IPv4.Server, 80)
+	listener, err := pair.Server.ListenTCP(address)
+	must(b, err)
+	defer listener.Close()
+	client, err := pair.Client.DialTCP(b.Context(), netip.Addr{}, address)
+	must(b, err)
+	defer client.Close()
+	server, err := listener.Accept()
+	must(b, err)
+	defer server.Close()
+	go func() { _, _ = io.Copy(io.Discard, server) }()
+
+	chunk := make([]byte, 1<<20)
+	b.SetBytes(int64(len(chunk)))
+	for b.Loop() {
+		_, err := client.Write(chunk)
+		must(b, err)
+	}
+}
+
+// BenchmarkStart is the loader's share of a first start on one interface.
+func BenchmarkStart(b *testing.B) {
+	l, progs := newLab(b), programs(b)
+	l.veths("eth0")
+	for b.Loop() {
+		loader := l.start(Auto, progs, "eth0")
+		b.StopTimer()
+		must(b, loader.Detach())
+		b.StartTimer()
+	}
+}
+
+// BenchmarkReload is the loader's share of a reload on one interface.
+func BenchmarkReload(b *testing.B) {
+	l, progs := newLab(b), []*counting{programs(b), programs(b)}
+	l.veths("eth0")
+	loader := l.start(Auto, progs[1], "eth0")
+	for i := 0; b.Loop(); i++ {
+		must(b, loader.Apply(Selection{Interfaces: []string{"eth0"}}, progs[i%2]))
+	}
+}
