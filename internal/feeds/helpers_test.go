@@ -46,9 +46,9 @@ func blocking(sources ...policy.Source) *policy.Policy {
 	return &policy.Policy{Lists: []*policy.AddressList{block}, Block: block}
 }
 
-func fileOf(t testing.TB, text string) policy.Source {
-	t.Helper()
-	path := filepath.Join(t.TempDir(), "list.txt")
+func fileOf(tb testing.TB, text string) policy.Source {
+	tb.Helper()
+	path := filepath.Join(tb.TempDir(), "list.txt")
 	must(0, os.WriteFile(path, []byte(text), 0o600))
 	return policy.Source{File: path}
 }

@@ -93,7 +93,7 @@ func TestBadAnswersKeepTheOldListAndTheSecrets(t *testing.T) {
 		"empty":             {body(""), "no entries"},
 		"only comments":     {body("# back soon\n"), "no entries"},
 		"short of length":   {raw("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n" + newBody + "\n"), "cut off"},
-		"short of chunks":   {raw("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n10\r\n" + newBody + "\n\r\n"), "cut off"},
+		"short of chunks":   {raw("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\n::2\n\r\n"), "cut off"},
 		"within a line":     {raw("HTTP/1.0 200 OK\r\n\r\n198.51.100.0/2"), "cut off"},
 		"too large":         {raw("HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n"), "over 256 MiB"},
 		"most of IPv4":      {body("0.0.0.0/2\n128.0.0.0/2\n"), "most of the internet"},
@@ -134,7 +134,8 @@ func TestAFewBadLinesAreReportedAndTheRestIsTaken(t *testing.T) {
 	expectSets(t, start(t, f, blocking(publisher.source(time.Hour))), oldBody)
 	f.Close()
 	warnings := fmt.Sprint(f.Status()[0].Warnings())
-	if !strings.Contains(warnings, ":10: ") || !strings.Contains(log.String(), ":10: ") || strings.Contains(warnings+log.String(), "secret") {
+	if !strings.Contains(warnings, ":10: ") || !strings.Contains(log.String(), ":10: ") ||
+		strings.Contains(warnings+log.String(), "secret") {
 		t.Errorf("got the warnings %s and the log %s", warnings, log)
 	}
 }

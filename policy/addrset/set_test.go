@@ -53,7 +53,8 @@ func TestSetAgreesWithNetipx(t *testing.T) {
 			t.Fatalf("%d ranges: Prefixes differ", count)
 		}
 		a, b := count/3, count/2
-		if !addrset.Union(addrset.FromRanges(ranges[:a]), addrset.FromRanges(ranges[a:b]), addrset.FromRanges(ranges[b:])).Equal(set) {
+		x, y, z := addrset.FromRanges(ranges[:a]), addrset.FromRanges(ranges[a:b]), addrset.FromRanges(ranges[b:])
+		if !addrset.Union(x, y, z).Equal(set) {
 			t.Fatalf("%d ranges: the union of the parts is not the whole", count)
 		}
 		for _, r := range ranges {

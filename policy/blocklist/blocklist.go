@@ -42,8 +42,9 @@ var ErrTooLarge = errors.New("the list is too large")
 var ErrTooManyBytes = fmt.Errorf("%w: over %d MiB unpacked; split it into several sources", ErrTooLarge, MaxBytes>>20)
 
 var (
-	errTooManyEntries = fmt.Errorf("%w: over %d million entries; split it into several sources", ErrTooLarge, MaxEntries/1_000_000)
-	errLongLine       = fmt.Errorf("a line or value is over %d KiB long; write one entry on each line", maxLineBytes>>10)
+	errTooManyEntries = fmt.Errorf("%w: over %d million entries; split it into several sources",
+		ErrTooLarge, MaxEntries/1_000_000)
+	errLongLine = fmt.Errorf("a line or value is over %d KiB long; write one entry on each line", maxLineBytes>>10)
 )
 
 // List is what one file or feed holds.
@@ -66,7 +67,7 @@ type List struct {
 }
 
 // Problem is a line that was not understood.
-type Problem struct {
+type Problem struct { //nolint:errname // a List holds these as findings, and only Read makes them errors
 	Name  string // of the list
 	Line  int
 	Text  string // the start of the line or value; may be empty
@@ -170,7 +171,8 @@ func (c *collector) add(entry netipx.IPRange) error {
 // report notes a line that was not understood, and says whether reading should stop.
 func (c *collector) report(line int, text string, cause error) error {
 	if len(c.list.Problems) < keptProblems {
-		c.list.Problems = append(c.list.Problems, Problem{c.name, line, fmt.Sprintf("%.80s", strings.TrimSpace(text)), cause})
+		excerpt := fmt.Sprintf("%.80s", strings.TrimSpace(text))
+		c.list.Problems = append(c.list.Problems, Problem{c.name, line, excerpt, cause})
 	}
 	if c.list.BadLines++; c.list.BadLines > c.list.Entries+hopelessProblems {
 		return errHopeless

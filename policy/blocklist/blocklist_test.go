@@ -79,18 +79,24 @@ func TestEachFormatHoweverItIsSaved(t *testing.T) {
 }
 
 var understood = map[string][]string{ // what a text lists: the texts
-	"": {"", "\n", "# nothing yet", "; 192.0.2.1", "// 192.0.2.1", "ip,reason\n", "[]", `{"prefixes":[]}`, "create s hash:ip"},
+	"": {
+		"", "\n", "# nothing yet", "; 192.0.2.1", "// 192.0.2.1", "ip,reason\n",
+		"[]", `{"prefixes":[]}`, "create s hash:ip",
+	},
 	"192.0.2.1": {
 		"192.0.2.1#x", "192.0.2.1 // 192.0.2.9", "192.0.2.1; told by 192.0.2.9", "192.0.2.1 told by 192.0.2.9",
-		"192.0.2.1 - a scanner", "192.0.2.1\t24", "192.0.2.1\t-\t24", "192.0.2.1,", "'192.0.2.1',", "“192.0.2.1”", "- 192.0.2.1",
-		"::ffff:192.0.2.1", "::FFFF:C000:201", "192.000.002.001", "\u00a0192.0.2.1\u200b", "192.0.2.1\n\ufeff192.0.2.1\n\x1a",
+		"192.0.2.1 - a scanner", "192.0.2.1\t24", "192.0.2.1\t-\t24", "192.0.2.1,", "'192.0.2.1',", "“192.0.2.1”",
+		"- 192.0.2.1",
+		"::ffff:192.0.2.1", "::FFFF:C000:201", "192.000.002.001",
+		"\u00a0192.0.2.1\u200b", "192.0.2.1\n\ufeff192.0.2.1\n\x1a",
 		"192.0.2.1 # caf\xe9", `"# a remark, saved by a spreadsheet",,` + "\n192.0.2.1,,\n,,",
 		"01.03.2026 08:10:51,192.0.2.1", "office;192.0.2.1", "| office | 192.0.2.1 |",
 		"Blocked hosts\nsep=;\nnote;IP address\n;192.0.2.1", "name,ip\nticket #5,192.0.2.1", "name; ip\noffice; 192.0.2.1",
 		"name ip\noffice 192.0.2.1", "reporter,ip\n192.0.2.9,192.0.2.1", "ip,agent\n192.0.2.1,120.0.6099.71",
 		"ip,n\n192.0.2.1,1\nip,n\n192.0.2.1,2", "IPv4\n192.0.2.1", "Blocked hosts, March\nnote;ip\na, b;192.0.2.1",
 		"note,ip\n\"seen with\n192.0.2.9, \"\"twice\"\"\n\",192.0.2.1", "ip,note\n192.0.2.1,a 19\" rack",
-		"ExitNode 0A1B\nPublished 2026-03-01 00:07:19\nLastStatus 2026-03-01 08:00:00\nExitAddress 192.0.2.1 2026-03-01 08:10:51",
+		"ExitNode 0A1B\nPublished 2026-03-01 00:07:19\n" +
+			"LastStatus 2026-03-01 08:00:00\nExitAddress 192.0.2.1 2026-03-01 08:10:51",
 		`["192.0.2.1"]`, `[{"ip":"192.0.2.1","reporter":"192.0.2.9","network":"Example"}]`,
 		`{"192.0.2.1":{"reporter":"192.0.2.9"}}`, `[["192.0.2.1","spam",3]]`,
 	},
@@ -102,11 +108,17 @@ var understood = map[string][]string{ // what a text lists: the texts
 		`["192.0.2.0\/24"]`, `{"ip":"192.0.2.0","prefix":24}`,
 	},
 	"192.0.2.4/31": {
-		"192.0.2.4 - 192.0.2.5", "192.0.2.4 – 192.0.2.5", "192.0.2.4- 192.0.2.5", "192.0.2.4 to 192.0.2.5", "192.0.2.4 192.0.2.5 31",
+		"192.0.2.4 - 192.0.2.5", "192.0.2.4 – 192.0.2.5", "192.0.2.4- 192.0.2.5",
+		"192.0.2.4 to 192.0.2.5", "192.0.2.4 192.0.2.5 31",
 	},
-	"192.0.2.3 192.0.2.4/31":        {"name\tend\tstart\nA, Inc.\t192.0.2.5\t192.0.2.3", "first ip,last ip\n192.0.2.3,192.0.2.5", `{"end":"192.0.2.5","start":"192.0.2.3"}`},
+	"192.0.2.3 192.0.2.4/31": {
+		"name\tend\tstart\nA, Inc.\t192.0.2.5\t192.0.2.3", "first ip,last ip\n192.0.2.3,192.0.2.5",
+		`{"end":"192.0.2.5","start":"192.0.2.3"}`,
+	},
 	"192.0.2.1 192.0.2.3 192.0.2.5": {"192.0.2.1, 192.0.2.3, 192.0.2.5", "IP\n192.0.2.1 192.0.2.3 192.0.2.5"},
-	"192.0.2.1 2001:db8::1":         {"192.0.2.1 2001:DB8::1", "[2001:db8::1]\n192.0.2.1", `{"ipv4":"192.0.2.1","ipv6":"2001:db8::1"}`},
+	"192.0.2.1 2001:db8::1": {
+		"192.0.2.1 2001:DB8::1", "[2001:db8::1]\n192.0.2.1", `{"ipv4":"192.0.2.1","ipv6":"2001:db8::1"}`,
+	},
 }
 
 func TestWhatIsUnderstood(t *testing.T) {
@@ -206,12 +218,14 @@ func TestPrivateGuard(t *testing.T) {
 		{"10.0.0.0/8\n10.0.0.5\n192.0.2.1", "10.0.0.5 192.0.2.1", "[10.0.0.0/8]"},
 		{"8.0.0.0/6", "8.0.0.0/7 11.0.0.0/8", "[10.0.0.0/8]"},
 		{"::ffff:127.0.0.0/104", "", "[127.0.0.0/8]"},
-		{"100.64.0.0/10\n169.254.0.0/16\n172.16.0.0/12\n192.168.0.0/16", "", "[100.64.0.0/10 169.254.0.0/16 172.16.0.0/12 192.168.0.0/16]"},
+		{"100.64.0.0/10\n169.254.0.0/16", "", "[100.64.0.0/10 169.254.0.0/16]"},
+		{"172.16.0.0/12\n192.168.0.0/16", "", "[172.16.0.0/12 192.168.0.0/16]"},
 		{"fc00::/6\nfd00::5\n::1", "fd00::5 fe00::/9 fec0::/10 ff00::/8", "[::1/128 fc00::/7 fe80::/10]"},
 		{"fd00::/8\nfe80::/64", "", "[fd00::/8 fe80::/64]"},
 	} {
 		list := read(t, test.text)
-		if guarded, leftOut := describe(list.Guarded), fmt.Sprint(list.LeftOut); guarded != test.guarded || leftOut != test.leftOut {
+		guarded, leftOut := describe(list.Guarded), fmt.Sprint(list.LeftOut)
+		if guarded != test.guarded || leftOut != test.leftOut {
 			t.Errorf("%q: got %q, and left out %s", test.text, guarded, leftOut)
 		}
 		for _, p := range list.LeftOut {
@@ -244,11 +258,10 @@ func FuzzRead(f *testing.F) {
 		}
 		var written strings.Builder
 		for r := range list.Addresses.Ranges() {
-			if !r.From().Is4In6() && !r.To().Is4In6() { // such an end reads as IPv4
-				fmt.Fprintln(&written, r)
-			} else {
-				return
+			if r.From().Is4In6() || r.To().Is4In6() {
+				return // such an end reads as IPv4
 			}
+			fmt.Fprintln(&written, r)
 		}
 		if again := read(t, written.String()); !again.Addresses.Equal(list.Addresses) {
 			t.Errorf("%q reads as %s", &written, describe(again.Addresses))

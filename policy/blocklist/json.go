@@ -2,6 +2,7 @@ package blocklist
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -29,6 +30,7 @@ type jsonWalker struct {
 	source  io.Reader
 	bytes   int64 // handed to the decoder
 	lines   int   // line ends among those
+	readErr error // as it was before the decoder wrapped it
 
 	records   [maxDepth + 1]record // one for each open object
 	entryName string               // of the member that last held an entry
@@ -51,18 +53,19 @@ func readJSON(text io.Reader, c *collector) error {
 	case syntax != nil: // its text would quote the input
 		return Problem{Name: c.name, Line: w.lineAt(syntax.ByteOffset), Cause: errSyntax}
 	}
-	if problem := (Problem{}); errors.As(err, &problem) {
-		return problem
-	}
-	return err
+	return cmp.Or(w.readErr, err)
 }
 
 // Read feeds the decoder, which would otherwise buffer a value of any length.
 func (w *jsonWalker) Read(p []byte) (int, error) {
 	if w.bytes-w.decoder.InputOffset() > maxLineBytes {
-		return 0, Problem{Name: w.name, Line: w.line(), Cause: errLongLine}
+		w.readErr = Problem{Name: w.name, Line: w.line(), Cause: errLongLine}
+		return 0, w.readErr
 	}
 	n, err := w.source.Read(p[:min(len(p), maxLineBytes)])
+	if !errors.Is(err, io.EOF) {
+		w.readErr = err
+	}
 	w.bytes += int64(n)
 	w.lines += bytes.Count(p[:n], []byte("\n"))
 	return n, err

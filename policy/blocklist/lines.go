@@ -200,7 +200,8 @@ func isBookkeeping(words []word) bool {
 }
 
 // notHeading matches markup, binary data, and what may be a mistyped address or a host name.
-var notHeading = regexp.MustCompile(`\d\.\d+\.\d+\.|::|[\x00-\x08]|^\W*(\d|[\w-]+[.:]\w)|^\s*[<{]|^\s*\w*[-\d][\w-]*\s*$`)
+var notHeading = regexp.MustCompile(`\d\.\d+\.\d+\.|::|[\x00-\x08]|^\W*(\d|[\w-]+[.:]\w)|` +
+	`^\s*[<{]|^\s*\w*[-\d][\w-]*\s*$`)
 
 // takeHeading reports whether line is a title or a header row, and learns the columns' roles from it.
 func (r *lineReader) takeHeading(line string, words []word) bool {

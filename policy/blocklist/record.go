@@ -23,7 +23,8 @@ const (
 var roles = func() map[string]role {
 	byName := map[string]role{}
 	for r, names := range map[role]string{
-		roleEntry:  "ip ips ipv4 ipv6 ipaddr ipaddress ipaddresses addr address addresses cidr network prefix subnet range srcip sourceip",
+		roleEntry: "ip ips ipv4 ipv6 ipaddr ipaddress ipaddresses addr address addresses " +
+			"cidr network prefix subnet range srcip sourceip",
 		roleLast:   "end endip ipend endaddress rangeend iprangeend last lastip lastaddress to toip ipto",
 		roleLength: "cidr prefix prefixlen prefixlength mask masklen netmask subnet subnetmask bits netblock",
 	} {

@@ -24,7 +24,10 @@ type splitter struct {
 	openCell      bool // a column opened with a quote that has not closed
 }
 
-var endsWord = [256]bool{' ': true, '\t': true, ',': true, ';': true, '|': true, '"': true, '\'': true, '#': true, '\f': true, '\x1a': true}
+var endsWord = [256]bool{
+	' ': true, '\t': true, ',': true, ';': true,
+	'|': true, '"': true, '\'': true, '#': true, '\f': true, '\x1a': true,
+}
 
 // split returns the words of line. They are valid until the next call.
 func (s *splitter) split(line string) []word {
