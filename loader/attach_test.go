@@ -96,7 +96,9 @@ func TestJumboFrames(t *testing.T) {
 
 func TestInterfaceWithoutEthernetHeader(t *testing.T) {
 	onBothKernels(t, func(l *lab) {
-		tun := &netlink.Tuntap{LinkAttrs: named("tun0"), Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1}
+		tun := &netlink.Tuntap{
+			LinkAttrs: named("tun0"), Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1,
+		}
 		l.add(tun)
 		defer tun.Fds[0].Close()
 		progs := programs(l)
@@ -232,9 +234,9 @@ func TestClsactSharesWithOthers(t *testing.T) {
 
 	must(t, loader.Detach())
 	for name, want := range map[string]int{"taken": 1, "idle": 0, "joined": 1} {
-		kind, err := qdiscKind(l.index(name))
-		if left := occupants(l.index(name)); kind != "clsact" || len(left) != want {
-			t.Errorf("%s has qdisc %q (%v) and %v, want clsact and %d filters", name, kind, err, left, want)
+		kind := l.device(name).qdisc
+		if left := l.device(name).occupants(); kind != "clsact" || len(left) != want {
+			t.Errorf("%s has qdisc %q and %v, want clsact and %d filters", name, kind, left, want)
 		}
 	}
 }

@@ -26,16 +26,14 @@ type filter struct {
 }
 
 func attachFilter(pins *pinDir, dev *device, at point, prog *ebpf.Program) (holder, error) {
-	kind, err := qdiscKind(dev.index)
-	switch {
-	case err != nil:
-		return nil, err
-	case kind == "ingress" && at == tcEgress:
+	if dev.qdisc == "ingress" && at == tcEgress {
 		return nil, errIngressQdisc
-	case kind == "":
+	}
+	if dev.qdisc == "" {
 		if err := addQdisc(pins, dev.index); err != nil {
 			return nil, err
 		}
+		dev.qdisc = "clsact"
 	}
 	f := &filter{at: place{dev.index, at}, handle: pins.filterHandle()}
 	others, err := listFilters(f.at)
@@ -126,13 +124,13 @@ func (*filter) pin() error   { return nil }
 func (*filter) close()       {}
 
 func adoptFilters(pins *pinDir, into map[place]*attachment) error {
-	qdiscs, err := filterQdiscs(nil)
+	qdiscs, err := filterQdiscs()
 	if err != nil {
 		return err
 	}
-	for _, qdisc := range qdiscs {
-		for _, at := range filterPoints(qdisc.Type()) {
-			f := &filter{at: place{qdisc.Attrs().LinkIndex, at}, handle: pins.filterHandle()}
+	for index, kind := range qdiscs {
+		for _, at := range filterPoints(kind) {
+			f := &filter{at: place{index, at}, handle: pins.filterHandle()}
 			found, err := f.find()
 			if err != nil {
 				return err
@@ -151,22 +149,19 @@ func filterPoints(qdiscKind string) []point {
 	return map[string][]point{"clsact": {tcIngress, tcEgress}, "ingress": {tcIngress}}[qdiscKind]
 }
 
-// filterQdiscs lists the clsact and ingress qdiscs of one interface, or of all if it is nil.
-func filterQdiscs(of netlink.Link) ([]netlink.Qdisc, error) {
-	qdiscs, err := wholeDump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(of) })
+// filterQdiscs returns, by interface index, the kind of each qdisc that holds ingress filters.
+func filterQdiscs() (map[int]string, error) {
+	qdiscs, err := wholeDump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
 	if err != nil {
 		return nil, fmt.Errorf("list qdiscs: %w", err)
 	}
-	return slices.DeleteFunc(qdiscs, func(q netlink.Qdisc) bool { return filterPoints(q.Type()) == nil }), nil
-}
-
-// qdiscKind returns "clsact", "ingress" or "".
-func qdiscKind(index int) (string, error) {
-	qdiscs, err := filterQdiscs(linkHandle(index))
-	if len(qdiscs) == 0 {
-		return "", err
+	kinds := map[int]string{}
+	for _, qdisc := range qdiscs {
+		if qdisc.Attrs().Parent == netlink.HANDLE_CLSACT {
+			kinds[qdisc.Attrs().LinkIndex] = qdisc.Type()
+		}
 	}
-	return qdiscs[0].Type(), nil
+	return kinds, nil
 }
 
 func clsactOf(index int) netlink.Qdisc {
@@ -195,15 +190,14 @@ func removeIdleQdiscs(pins *pinDir) error {
 	if err != nil || len(keys) == 0 {
 		return err
 	}
-	qdiscs, err := filterQdiscs(nil)
+	qdiscs, err := filterQdiscs()
 	if err != nil {
 		return err
 	}
 	var inUse []string
-	for _, qdisc := range qdiscs {
-		index := qdisc.Attrs().LinkIndex
+	for index, kind := range qdiscs {
 		key := strconv.Itoa(index)
-		if qdisc.Type() != "clsact" || !slices.Contains(keys, key) {
+		if kind != "clsact" || !slices.Contains(keys, key) {
 			continue
 		}
 		in, inErr := listFilters(place{index, tcIngress})

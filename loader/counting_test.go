@@ -38,7 +38,9 @@ type counting struct {
 var errBroken = errors.New("the verifier said no")
 
 func newCounting() (*counting, error) {
-	counts, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: uint32(8 * len(hooks)), MaxEntries: 1})
+	counts, err := ebpf.NewMap(&ebpf.MapSpec{
+		Type: ebpf.Array, KeySize: 4, ValueSize: uint32(8 * len(hooks)), MaxEntries: 1,
+	})
 	return &counting{counts: counts, loaded: map[maps.Hook]*ebpf.Program{}, shortest: probeSize - 100}, err
 }
 

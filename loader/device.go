@@ -44,6 +44,7 @@ type device struct {
 	framing    framing
 	loopback   bool
 	xdpProgram ebpf.ProgramID
+	qdisc      string    // "clsact", "ingress" or ""
 	lowers     []*device // the interfaces that its packets cross first
 }
 
@@ -61,7 +62,15 @@ func listDevices() (devices, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list the interfaces: %w", err)
 	}
-	return newDevices(links), nil
+	qdiscs, err := filterQdiscs()
+	if err != nil {
+		return nil, err
+	}
+	all := newDevices(links)
+	for index, dev := range all {
+		dev.qdisc = qdiscs[index]
+	}
+	return all, nil
 }
 
 func newDevices(links []netlink.Link) devices {

@@ -38,7 +38,7 @@ func TestGlobWaitsAndFollows(t *testing.T) {
 	l.rename("eth0", "lan0")
 	l.rename("wan0", "eth2")
 	l.follow(loader, "renames are followed", filtering("eth1.5", "eth2"))
-	if left := occupants(l.index("lan0")); len(left) > 0 {
+	if left := l.device("lan0").occupants(); len(left) > 0 {
 		t.Errorf("an interface that matches no more keeps %v", left)
 	}
 }
@@ -248,11 +248,12 @@ func TestRouteGrace(t *testing.T) {
 func TestUnwatchedExits(t *testing.T) {
 	l := newLab(t)
 	l.veths("eth0", "gateway", "table", "hop1", "hop2", "lan0")
-	l.add(&netlink.Macvlan{LinkAttrs: l.over("eth0", "child")})
+	l.veths("port")
+	l.bridge("br0", "port")
 	address, err := netlink.ParseAddr("192.0.2.201/30")
 	must(t, errors.Join(err, netlink.AddrAdd(l.link("lan0"), address)))
 	l.route("eth0", "0.0.0.0/0", 0)
-	l.route("child", "203.0.113.0/24", 0)
+	l.route("br0", "203.0.113.0/24", 0)
 	l.route("gateway", "198.51.100.0/24", 0)
 	l.route("table", "0.0.0.0/0", 100)
 	_, spread, _ := net.ParseCIDR("0.0.0.0/0")
@@ -261,13 +262,15 @@ func TestUnwatchedExits(t *testing.T) {
 
 	progs := programs(t)
 	loader := l.start(Auto, progs)
-	exits := []string{"gateway", "table", "hop1", "hop2"}
+	exits := []string{"gateway", "table", "hop1", "hop2", "br0"}
 	if status := loader.Status(); !slices.Equal(status.UnwatchedExits, exits) || !status.EgressBlind() {
 		t.Errorf("status %+v, want exits %v", status, exits)
 	}
 
-	must(t, loader.Apply(Selection{Egress: exits}, progs))
-	if status := loader.Status(); status.EgressBlind() || !filtering("eth0")(status) || !l.statusOf(loader, "table").EgressOnly {
+	// All that the bridge sends leaves by its port.
+	must(t, loader.Apply(Selection{Egress: []string{"gateway", "table", "hop?", "port"}}, progs))
+	status := loader.Status()
+	if status.EgressBlind() || !filtering("eth0")(status) || !l.statusOf(loader, "table").EgressOnly {
 		t.Errorf("status %+v", status)
 	}
 	l.wire("table", peerOf("table"), 0).expectCharges(progs, 0)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
 
 	"github.com/xdplimit/xdplimit/internal/testnet"
 )
@@ -72,7 +73,7 @@ func TestWireGuard(t *testing.T) {
 	if got := l.statusOf(loader, "wg0"); got.Mode != TC || got.EgressGap != "" {
 		t.Errorf("got %+v", got)
 	}
-	for _, o := range occupants(l.index("wg0")) {
+	for _, o := range l.device("wg0").occupants() {
 		expectWords(t, describeProgram(o.id), "_l3")
 	}
 }
@@ -83,7 +84,7 @@ func (l *lab) borrowVirtio(mtu int) {
 	testnet.RequireGuest(l)
 	home, err := netns.GetFromPid(os.Getppid())
 	must(l, err)
-	guest, err := netlink.NewHandleAt(home)
+	guest, err := netlink.NewHandleAt(home, unix.NETLINK_ROUTE)
 	must(l, err)
 	l.Cleanup(func() { guest.Close(); home.Close() })
 	for _, name := range []string{"eth0", "eth1"} {
@@ -123,5 +124,12 @@ func TestVirtioWithJumboFrames(t *testing.T) {
 		expectWords(t, got.Fallback, "virtio_net", "MTU")
 	}
 	w.expectCharges(progs, 1)
+
+	// The doctor's cure.
+	must(t, netlink.LinkSetMTU(l.link("eth0"), 3506))
+	must(t, loader.Apply(Selection{Interfaces: []string{"eth0"}}, progs))
+	if got := l.statusOf(loader, "eth0"); got.Mode != Native {
+		t.Errorf("got %+v", got)
+	}
 	must(t, loader.Detach())
 }

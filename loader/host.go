@@ -32,7 +32,7 @@ func checkRelease(release string) error {
 		return fmt.Errorf("read the kernel's version from %q: %w", release, err)
 	}
 	if major < oldestMajor || major == oldestMajor && minor < oldestMinor {
-		return fmt.Errorf("this kernel (%s) lacks the BPF features of Linux %d.%d, such as multi-buffer XDP: boot %[2]d.%[3]d or later",
+		return fmt.Errorf("this kernel (%s) lacks BPF features that came by Linux %d.%d: boot %[2]d.%[3]d or later",
 			release, oldestMajor, oldestMinor)
 	}
 	return nil

@@ -1,7 +1,6 @@
 package loader
 
 import (
-	"cmp"
 	"errors"
 	"log/slog"
 	"net"
@@ -141,6 +140,13 @@ func (l *lab) link(name string) netlink.Link {
 
 func (l *lab) index(name string) int { return l.link(name).Attrs().Index }
 
+func (l *lab) device(name string) *device {
+	l.Helper()
+	all, err := listDevices()
+	must(l, err)
+	return all[l.index(name)]
+}
+
 func (l *lab) add(link netlink.Link) {
 	l.Helper()
 	must(l, netlink.LinkAdd(link))
@@ -150,6 +156,12 @@ func (l *lab) add(link netlink.Link) {
 func named(name string) netlink.LinkAttrs {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = name
+	return attrs
+}
+
+func (l *lab) over(parent, name string) netlink.LinkAttrs {
+	attrs := named(name)
+	attrs.ParentIndex = l.index(parent)
 	return attrs
 }
 
@@ -265,9 +277,8 @@ func (l *lab) expectNothingAttached() {
 	all, err := listDevices()
 	must(l, err)
 	for _, dev := range all {
-		kind, err := qdiscKind(dev.index)
-		if left := occupants(dev.index); len(left) > 0 || kind != "" || err != nil {
-			l.Errorf("%s is left with %v and qdisc %s (%v)", dev.name, left, cmp.Or(kind, "none"), err)
+		if left := dev.occupants(); len(left) > 0 || dev.qdisc != "" {
+			l.Errorf("%s is left with %v and qdisc %q", dev.name, left, dev.qdisc)
 		}
 	}
 }

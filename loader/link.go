@@ -34,7 +34,9 @@ func attachLink(pins *pinDir, dev *device, at point, prog *ebpf.Program) (holder
 	if at.isXDP() {
 		attached, err = attachXDP(dev, at, prog)
 	} else {
-		attached, err = link.AttachTCX(link.TCXOptions{Interface: dev.index, Program: prog, Attach: at.tcxType(), Anchor: link.Head()})
+		attached, err = link.AttachTCX(link.TCXOptions{
+			Interface: dev.index, Program: prog, Attach: at.tcxType(), Anchor: link.Head(),
+		})
 	}
 	if err != nil {
 		return nil, err

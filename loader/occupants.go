@@ -26,9 +26,9 @@ func (o occupant) String() string {
 }
 
 // occupants lists what runs on an interface. It only informs, so what cannot be read is left out.
-func occupants(index int) []occupant {
+func (d *device) occupants() []occupant {
 	var found []occupant
-	if l, err := netlink.LinkByIndex(index); err == nil && l.Attrs().Xdp != nil && l.Attrs().Xdp.ProgId != 0 {
+	if l, err := netlink.LinkByIndex(d.index); err == nil && l.Attrs().Xdp != nil && l.Attrs().Xdp.ProgId != 0 {
 		at := nativeXDP
 		if l.Attrs().Xdp.AttachMode == nl.XDP_ATTACHED_SKB {
 			at = genericXDP
@@ -36,14 +36,13 @@ func occupants(index int) []occupant {
 		found = append(found, occupant{point: at, id: ebpf.ProgramID(l.Attrs().Xdp.ProgId)})
 	}
 	for _, at := range []point{tcIngress, tcEgress} {
-		ids, _ := tcxPrograms(place{index, at})
+		ids, _ := tcxPrograms(place{d.index, at})
 		for _, id := range ids {
 			found = append(found, occupant{point: at, id: id})
 		}
 	}
-	kind, _ := qdiscKind(index)
-	for _, at := range filterPoints(kind) {
-		filters, _ := listFilters(place{index, at})
+	for _, at := range filterPoints(d.qdisc) {
+		filters, _ := listFilters(place{d.index, at})
 		for _, f := range filters {
 			o := occupant{point: at, label: fmt.Sprintf("%s filter at priority %d", f.Type(), f.Attrs().Priority)}
 			if bpf, ok := f.(*netlink.BpfFilter); ok {

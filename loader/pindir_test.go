@@ -101,7 +101,7 @@ func TestClsactFiltersThatOutlivedTheirPinsAreRemoved(t *testing.T) {
 	l.veths("eth0")
 	l.start(TC, programs(t), "eth0").Close()
 	must(t, errors.Join(os.RemoveAll(l.pinDir), Detach(l.pinDir)))
-	if left := occupants(l.index("eth0")); len(left) > 0 {
+	if left := l.device("eth0").occupants(); len(left) > 0 {
 		t.Errorf("%v is left", left)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -27,7 +26,8 @@ func (w *wire) flood() (expectNoLeak func()) {
 	var sent int
 	var err error
 	sender.Go(func() {
-		for deadline := time.Now().Add(4 * patience); err == nil && time.Now().Before(deadline) && pause(50*time.Microsecond, done); sent++ {
+		deadline := time.Now().Add(4 * patience)
+		for ; err == nil && time.Now().Before(deadline) && pause(50*time.Microsecond, done); sent++ {
 			err = errors.Join(w.send(), w.send(), w.send())
 		}
 	})
@@ -52,8 +52,9 @@ func TestRestartsLeaveNoGapWhateverTheMode(t *testing.T) {
 		for _, mode := range []Mode{Native, Generic, Generic, TC, TC, Native, TC, Generic, Native} {
 			progs := dropping(l)
 			loader := l.start(mode, progs, "eth0")
-			if got := l.statusOf(loader, "eth0"); got.Mode != mode || !loader.Adopted() || len(occupants(got.Index)) != 2 {
-				l.Errorf("%s: %+v with %v", mode, got, occupants(got.Index))
+			got, running := l.statusOf(loader, "eth0"), l.device("eth0").occupants()
+			if got.Mode != mode || !loader.Adopted() || len(running) != 2 {
+				l.Errorf("%s: %+v with %v", mode, got, running)
 			}
 			eventually(l, "the new programs run", func() bool { return progs.arrivals(l) > 0 })
 			loader.Close()
@@ -70,7 +71,7 @@ func TestFailedApplyRestoresAnEarlierAgentsPrograms(t *testing.T) {
 		l.bridge("br0")
 		w := l.wireTo("eth0")
 		l.start(Generic, dropping(l), "eth0").Close()
-		before := fmt.Sprint(occupants(l.index("eth0")))
+		before := fmt.Sprint(l.device("eth0").occupants())
 		expectNoLeak := w.flood()
 		expectUndone := func(mode Mode, progs *counting, interfaces ...string) {
 			loader := l.open(mode)
@@ -79,7 +80,7 @@ func TestFailedApplyRestoresAnEarlierAgentsPrograms(t *testing.T) {
 			if err == nil || strings.Contains(err.Error(), "roll back") {
 				l.Fatalf("got %v, want a clean failure", err)
 			}
-			after, added := fmt.Sprint(occupants(l.index("eth0"))), occupants(l.index("eth1"))
+			after, added := fmt.Sprint(l.device("eth0").occupants()), l.device("eth1").occupants()
 			if after != before || len(added) > 0 {
 				l.Errorf("eth0 had %s and has %s; eth1 has %v", before, after, added)
 			}
@@ -113,7 +114,7 @@ func runAgent(pinDir string, args []string) error {
 		if step == "detach" {
 			return Detach(pinDir)
 		}
-		loader, err := Open(Config{PinDir: pinDir, Mode: Mode(step), Logger: slog.New(slog.DiscardHandler), withoutTCX: withoutTCX})
+		loader, err := Open((&lab{pinDir: pinDir, withoutTCX: withoutTCX}).config(Mode(step)))
 		if err != nil {
 			return err
 		}
@@ -171,7 +172,7 @@ func TestSIGKILLAtAnyPoint(t *testing.T) {
 		}
 		loader := l.start(Auto, dropping(l), "eth0")
 		expectNoLeak()
-		if left := occupants(l.index("eth0")); len(left) != 2 {
+		if left := l.device("eth0").occupants(); len(left) != 2 {
 			l.Errorf("the next agent left %v", left)
 		}
 		must(l, loader.Detach())

@@ -12,9 +12,11 @@ import (
 type routes struct {
 	defaults map[int]bool // a default route of the main table
 	exits    map[int]bool // a default or gateway route of any table
+	count    int          // of all routes
 }
 
-func (r routes) add(route netlink.Route) {
+func (r *routes) add(route netlink.Route) {
+	r.count++
 	if route.Type != unix.RTN_UNICAST {
 		return
 	}
@@ -61,10 +63,10 @@ type routeReader struct {
 	restUntil time.Time
 }
 
-// read returns the routes, which may be stale if they were slow to read the last time.
+// read returns the routes, which may be stale if there are very many.
 func (r *routeReader) read() (found routes, stale bool, err error) {
 	const (
-		slow       = 500 * time.Millisecond
+		many       = 5000
 		restFactor = 20
 	)
 	start := time.Now()
@@ -75,8 +77,8 @@ func (r *routeReader) read() (found routes, stale bool, err error) {
 		return routes{}, false, err
 	}
 	r.last = found
-	if took := time.Since(start); took > slow {
-		r.restUntil = time.Now().Add(restFactor * took)
+	if found.count > many {
+		r.restUntil = time.Now().Add(restFactor * time.Since(start))
 	}
 	return found, false, nil
 }

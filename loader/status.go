@@ -116,7 +116,7 @@ func (c *change) describeInterface(dev *device) InterfaceStatus {
 	if err := c.blind[dev.index]; err != nil {
 		described.EgressGap = err.Error()
 	}
-	for _, o := range occupants(dev.index) {
+	for _, o := range dev.occupants() {
 		if ours := c.attached[place{dev.index, o.point}]; ours == nil || ours.program != o.id {
 			described.Foreign = append(described.Foreign, o.String())
 		}

@@ -64,7 +64,6 @@ func TakeSurvey(selection Selection, pinDir string) (Survey, error) {
 }
 
 func (p *plan) site(dev *device, pins *pinDir) Site {
-	qdisc, _ := qdiscKind(dev.index) // like occupants, it only informs
 	site := Site{
 		Name:         dev.name,
 		Index:        dev.index,
@@ -75,9 +74,9 @@ func (p *plan) site(dev *device, pins *pinDir) Site {
 		Filtered:     p.ingress[dev.index] != nil,
 		EgressOnly:   p.egressOnly(dev),
 		Via:          p.lowerEntrances(dev),
-		IngressQdisc: qdisc == "ingress",
+		IngressQdisc: dev.qdisc == "ingress",
 	}
-	for _, o := range occupants(dev.index) {
+	for _, o := range dev.occupants() {
 		if _, err := os.Lstat(pins.path(programPin, programKey(o.id))); err != nil {
 			site.Foreign = append(site.Foreign, o.String())
 			site.XDPTaken = site.XDPTaken || o.point.isXDP()

@@ -36,7 +36,7 @@ func Examine(cfg Config) (Report, error) {
 		bpffsFinding(pinDir),
 	}}
 	if needsClsact {
-		report.Host = append(report.Host, Finding{Level: Note, Text: "no tcx (Linux 6.6): tc programs go under a clsact qdisc"})
+		report.Host = append(report.Host, Finding{Level: Note, Text: "no tcx: tc programs go under a clsact qdisc"})
 	}
 	if strings.TrimSpace(string(jit)) == "0" {
 		report.Host = append(report.Host, Finding{

@@ -36,7 +36,8 @@ func (n nic) findings(needsClsact bool) []Finding {
 		findings = append(findings, Finding{
 			Warning,
 			"its `ingress` qdisc has no egress side, so what leaves by it is not seen",
-			fmt.Sprintf("run `tc qdisc del dev %s ingress; tc qdisc add dev %[1]s clsact`, and add its filters again", word(n.Name)),
+			fmt.Sprintf("run `tc qdisc del dev %s ingress; tc qdisc add dev %[1]s clsact`, and add its filters again",
+				word(n.Name)),
 		})
 	}
 	for _, program := range n.Foreign {
@@ -57,7 +58,7 @@ func (n nic) modeFindings() (findings []Finding) {
 	}
 	switch {
 	case n.Running != "":
-		return append(findings, Finding{Level: Note, Text: "if native XDP was refused, `xdplimit status` has the kernel's reason"})
+		return append(findings, Finding{Level: Note, Text: "if native XDP was refused, `xdplimit status` says why"})
 	case n.advertises:
 		return []Finding{{Level: OK, Text: "the driver offers native XDP"}}
 	default:
@@ -105,7 +106,8 @@ func (n nic) mtuObstacle() []Finding {
 		text = "native XDP may refuse an MTU this large; if it does, `auto` uses " + string(loader.Fallback)
 	}
 	// A bond imposes its MTU on its members.
-	return []Finding{{Warning, text, thenReload(fmt.Sprintf("ip link set dev %s mtu %d", word(cmp.Or(n.Bond, n.Name)), limit))}}
+	owner := word(cmp.Or(n.Bond, n.Name))
+	return []Finding{{Warning, text, thenReload(fmt.Sprintf("ip link set dev %s mtu %d", owner, limit))}}
 }
 
 func thenReload(command string) string { return "run `" + command + "`, then `xdplimit reload`" }
