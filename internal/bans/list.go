@@ -48,8 +48,8 @@ func (l *Ledger) Covering(addr netip.Addr) []Entry {
 	for p := range widening(target) {
 		entries = l.appendBans(entries, p, now)
 	}
-	automatic := slices.DeleteFunc(l.kernel.AutoBans(), func(ban maps.AutoBan) bool { return !ban.Source.Overlaps(target) })
-	return appendAutoBans(entries, automatic, now)
+	elsewhere := func(ban maps.AutoBan) bool { return !ban.Source.Overlaps(target) }
+	return appendAutoBans(entries, slices.DeleteFunc(l.kernel.AutoBans(), elsewhere), now)
 }
 
 // Counts is how many bans and allowances have not ended.
@@ -92,9 +92,9 @@ func appendAutoBans(entries []Entry, bans []maps.AutoBan, now time.Time) []Entry
 		return cmp.Or(comparePrefixes(a.Source, b.Source), strings.Compare(a.Rule, b.Rule))
 	})
 	for _, ban := range bans {
-		record := dated(ban, now)
+		record, reason := dated(ban, now), "over the limits of rule "+ban.Rule
 		entries = append(entries, Entry{
-			Ban:  store.Ban{Prefix: ban.Source, Reason: "over the limits of rule " + ban.Rule, Created: record.Start, End: record.End},
+			Ban:  store.Ban{Prefix: ban.Source, Reason: reason, Created: record.Start, End: record.End},
 			Auto: &Automatic{Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level, Observed: ban.Observed},
 		})
 	}

@@ -104,7 +104,8 @@ type picker struct {
 func (p picker) recent(made time.Time) bool { return p.Since == 0 || p.now.Sub(made) <= p.Since }
 
 func (p picker) ban(ban store.Ban) bool {
-	return (p.Tag == "" || p.Tag == ban.Tag) && p.recent(ban.Created) && (len(p.targets) == 0 || p.targets.holds(ban.Prefix))
+	return (p.Tag == "" || p.Tag == ban.Tag) && p.recent(ban.Created) &&
+		(len(p.targets) == 0 || p.targets.holds(ban.Prefix))
 }
 
 func (p picker) autoBan(ban store.AutoBan) bool {

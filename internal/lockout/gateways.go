@@ -23,16 +23,17 @@ func findGateways() ([]netip.Addr, error) {
 			found[addr.Unmap()] = true
 		}
 	}
+	addRoute := func(route netlink.Route) bool {
+		add(route.Gw, route.Via)
+		for _, hop := range route.MultiPath {
+			add(hop.Gw, hop.Via)
+		}
+		return true
+	}
 	allTables := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
 	var err error
 	for range 3 {
-		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, allTables, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
-			add(route.Gw, route.Via)
-			for _, hop := range route.MultiPath {
-				add(hop.Gw, hop.Via)
-			}
-			return true
-		})
+		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, allTables, netlink.RT_FILTER_TABLE, addRoute)
 		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			break
 		}

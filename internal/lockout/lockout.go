@@ -49,7 +49,8 @@ func Find() (Host, error) {
 	return host, nil
 }
 
-// CheckPolicy refuses a policy that would drop a session's packets outright. Sets holds the addresses of each of p.Lists.
+// CheckPolicy refuses a policy that would drop a session's packets outright.
+// Sets holds the addresses of each of p.Lists.
 func (h Host) CheckPolicy(p *policy.Policy, sets []*addrset.Set) error {
 	if p.Mode == policy.Observe {
 		return nil

@@ -40,34 +40,35 @@ func parse(t *testing.T, text string) (*policy.Policy, []*addrset.Set) {
 // wantRefusal expects no error if the text is empty.
 func wantRefusal(t *testing.T, input string, err error, text string) {
 	t.Helper()
-	if text == "" && err != nil ||
-		text != "" && (!errors.Is(err, ErrLockout) || !strings.Contains(err.Error(), text) || !strings.Contains(err.Error(), "--force")) {
+	refused := errors.Is(err, ErrLockout) && strings.Contains(err.Error(), text) &&
+		strings.Contains(err.Error(), "--force")
+	if text == "" && err != nil || text != "" && !refused {
 		t.Errorf("%s\ngot  %v\nwant %q", input, err, text)
 	}
 }
 
 func TestCheckPolicy(t *testing.T) {
 	const dropAll = "{name: rest, action: drop}"
-	for text, want := range map[string]string{
-		"block: 203.0.113.0/24":                                                                     "",
-		"block: 198.51.100.0/24":                                                                    "the block list would cut off " + ann,
-		"block: 2001:db8:7::/48":                                                                    bob,
-		"block: 198.51.100.0/24\nallow: 198.51.100.7":                                               "",
-		"block: 198.51.100.0/24\nmode: observe":                                                     "",
-		"rules: [" + dropAll + "]":                                                                  `rule "rest" (action: drop) would cut off ` + ann,
-		"rules: [{name: a, match: {protocol: udp}, action: drop}]":                                  "",
-		"rules: [{name: a, match: {to: 192.0.2.2}, action: drop}]":                                  "",
-		"rules: [{name: a, match: {to: 192.0.2.1}, action: drop}]":                                  ann,
-		"rules: [{name: a, match: {from: 192.0.2.1}, action: drop}]":                                "",
-		"rules: [{name: a, limits: [{connections: 1/h}]}]":                                          "",
-		"rules: [{name: a, match: {protocol: tcp, ports: 1-22}, action: reject}]":                   bob,
-		"rules: [{name: a, match: {protocol: tcp, source_ports: 22}, action: drop}]":                "",
-		"rules: [{name: a, match: {protocol: tcp, source_ports: 50000}, action: drop}]":             ann,
-		"rules: [{name: a, match: {protocol: tcp, ports: 22}, action: pass}, " + dropAll + "]":      ann,
-		"rules: [{name: a, match: {protocol: tcp}, limits: [{connections: 1/s}]}, " + dropAll + "]": "",
-		"groups: {bad: [198.51.100.0/24]}\nrules: [{name: a, match: {from: bad}, action: drop}]":    ann,
+	for _, test := range []struct{ policy, want string }{
+		{"block: 203.0.113.0/24", ""},
+		{"block: 198.51.100.0/24", "the block list would cut off " + ann},
+		{"block: 2001:db8:7::/48", bob},
+		{"block: 198.51.100.0/24\nallow: 198.51.100.7", ""},
+		{"block: 198.51.100.0/24\nmode: observe", ""},
+		{"rules: [" + dropAll + "]", `rule "rest" (action: drop) would cut off ` + ann},
+		{"rules: [{name: a, match: {protocol: udp}, action: drop}]", ""},
+		{"rules: [{name: a, match: {to: 192.0.2.2}, action: drop}]", ""},
+		{"rules: [{name: a, match: {to: 192.0.2.1}, action: drop}]", ann},
+		{"rules: [{name: a, match: {from: 192.0.2.1}, action: drop}]", ""},
+		{"rules: [{name: a, limits: [{connections: 1/h}]}]", ""},
+		{"rules: [{name: a, match: {protocol: tcp, ports: 1-22}, action: reject}]", bob},
+		{"rules: [{name: a, match: {protocol: tcp, source_ports: 22}, action: drop}]", ""},
+		{"rules: [{name: a, match: {protocol: tcp, source_ports: 50000}, action: drop}]", ann},
+		{"rules: [{name: a, match: {protocol: tcp, ports: 22}, action: pass}, " + dropAll + "]", ann},
+		{"rules: [{name: a, match: {protocol: tcp}, limits: [{connections: 1/s}]}, " + dropAll + "]", ""},
+		{"groups: {bad: [198.51.100.0/24]}\nrules: [{name: a, match: {from: bad}, action: drop}]", ann},
 	} {
-		wantRefusal(t, text, host.CheckPolicy(parse(t, text)), want)
+		wantRefusal(t, test.policy, host.CheckPolicy(parse(t, test.policy)), test.want)
 	}
 }
 

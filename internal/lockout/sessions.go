@@ -23,7 +23,8 @@ import (
 // Anyone can give a process such a title, so it counts only if the monitor is root's and really runs sshd.
 var (
 	programs      = []string{"sshd", "sshd-session"}
-	loggedInTitle = regexp.MustCompile(`^sshd(?:-session)?: ([^\[/]+?)(?:@(?:notty|pts/|tty|internal-sftp)\S*| \[postauth\])?$`)
+	loggedInTitle = regexp.MustCompile(
+		`^sshd(?:-session)?: ([^\[/]+?)(?:@(?:notty|pts/|tty|internal-sftp)\S*| \[postauth\])?$`)
 )
 
 // process is one that calls itself sshd.

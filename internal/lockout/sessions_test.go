@@ -47,7 +47,8 @@ func newLab(t *testing.T) *lab {
 		"shadow":  "root:*:::::::\nann:*:::::::\n",
 		"askpass": "#!/bin/sh\necho ready >&2\nwhile kill -0 $PPID; do sleep 0.2; done\n",
 		"config": "Port " + strconv.Itoa(sshPort) + "\nHostKey " + l.path("host-key") +
-			"\nAuthorizedKeysFile /run/key.pub\nStrictModes no\nUsePAM no\nPidFile none\nPermitRootLogin yes\nGatewayPorts yes\n",
+			"\nAuthorizedKeysFile /run/key.pub\nStrictModes no\nUsePAM no" +
+			"\nPidFile none\nPermitRootLogin yes\nGatewayPorts yes\n",
 	} {
 		must(t, os.WriteFile(l.path(name), []byte(content), 0o755))
 	}
@@ -65,7 +66,20 @@ func (l *lab) sshd(mode string) *exec.Cmd {
 	const script = `mount -t tmpfs -o mode=755 run /run; mount -t tmpfs log /var/log; mkdir -m 755 /run/sshd
 		install -m 644 key.pub /run; mount --bind shadow /etc/shadow; mount --bind passwd /etc/passwd
 		exec "$@"`
-	cmd := exec.CommandContext(l.t.Context(), "unshare", "--mount", "sh", "-ec", script, "-", program, mode, "-e", "-f", l.path("config"))
+	cmd := exec.CommandContext(
+		l.t.Context(),
+		"unshare",
+		"--mount",
+		"sh",
+		"-ec",
+		script,
+		"-",
+		program,
+		mode,
+		"-e",
+		"-f",
+		l.path("config"),
+	)
 	cmd.Dir = l.dir
 	return cmd
 }

@@ -96,13 +96,14 @@ type locator struct {
 func newLocator(watched []string) (*locator, error) {
 	l := &locator{uplinks: make(map[int]bool), known: make(map[netip.Addr]place)}
 	// Default routes count too, because routes name a bond or a VLAN where the filter may watch the device below.
-	err := netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_DST, func(route netlink.Route) bool {
+	add := func(route netlink.Route) bool {
 		l.uplinks[route.LinkIndex] = true
 		for _, hop := range route.MultiPath {
 			l.uplinks[hop.LinkIndex] = true
 		}
 		return true
-	})
+	}
+	err := netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_DST, add)
 	if failed(err) {
 		return nil, fmt.Errorf("list the default routes: %w", err)
 	}

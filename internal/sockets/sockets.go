@@ -49,7 +49,8 @@ func Connections(watched []string) ([]maps.Connection, error) {
 }
 
 // Own returns the host's open TCP sockets and connected UDP sockets, but none that talk to a loopback address.
-// A socket is outbound unless a listener has its local port. Half-open inbound ones are left out: anyone can forge those.
+// A socket is outbound unless a listener has its local port. Half-open inbound ones, which anyone can
+// forge, are left out.
 func Own() ([]Socket, error) {
 	tcp, err := list(policy.TCP, netlink.SocketDiagTCP)
 	if err != nil {

@@ -49,6 +49,14 @@ func dial(t *testing.T, n *netlab.Namespace, network string, from netip.Addr, to
 	return netip.MustParseAddrPort(conn.LocalAddr().String())
 }
 
+func inbound(local, remote netip.AddrPort) maps.Connection {
+	return maps.Connection{Protocol: policy.TCP, Local: local, Remote: remote}
+}
+
+func outbound(protocol policy.Protocol, local, remote netip.AddrPort) maps.Connection {
+	return maps.Connection{Protocol: protocol, Local: local, Remote: remote, Outbound: true}
+}
+
 func wantConnections(t *testing.T, n *netlab.Namespace, want ...maps.Connection) {
 	t.Helper()
 	// The last packet of a handshake, or a forwarded datagram, may still be on its way.
@@ -58,7 +66,8 @@ func wantConnections(t *testing.T, n *netlab.Namespace, want ...maps.Connection)
 			got, err = Connections([]string{netlab.ServerInterface, "gone0"})
 			return err
 		}))
-		if len(got) == len(want) && !slices.ContainsFunc(want, func(c maps.Connection) bool { return !slices.Contains(got, c) }) {
+		missing := func(c maps.Connection) bool { return !slices.Contains(got, c) }
+		if len(got) == len(want) && !slices.ContainsFunc(want, missing) {
 			return
 		}
 	}
@@ -79,10 +88,10 @@ func TestOwnConnections(t *testing.T) {
 			defer unconnected.Close()
 
 			wantConnections(t, pair.Server,
-				maps.Connection{Protocol: policy.TCP, Local: at(family.Server, 80), Remote: dial(t, pair.Client, "tcp", peer, at(family.Server, 80))},
-				maps.Connection{Protocol: policy.TCP, Local: at(family.Server, 81), Remote: dial(t, pair.Client, "tcp", peer, at(family.Server, 81))},
-				maps.Connection{Protocol: policy.TCP, Local: dial(t, pair.Server, "tcp", family.Server, at(peer, 443)), Remote: at(peer, 443), Outbound: true},
-				maps.Connection{Protocol: policy.UDP, Local: dial(t, pair.Server, "udp", family.Server, at(peer, 53)), Remote: at(peer, 53), Outbound: true},
+				inbound(at(family.Server, 80), dial(t, pair.Client, "tcp", peer, at(family.Server, 80))),
+				inbound(at(family.Server, 81), dial(t, pair.Client, "tcp", peer, at(family.Server, 81))),
+				outbound(policy.TCP, dial(t, pair.Server, "tcp", family.Server, at(peer, 443)), at(peer, 443)),
+				outbound(policy.UDP, dial(t, pair.Server, "udp", family.Server, at(peer, 53)), at(peer, 53)),
 			)
 		})
 	}
@@ -91,7 +100,12 @@ func TestOwnConnections(t *testing.T) {
 func TestUnfinishedHandshakes(t *testing.T) {
 	pair, server, client := testnet.NewPair(t), netlab.IPv4.Server, netlab.IPv4.Clients[0]
 	listen(t, pair.Server, at(server, 80))
-	testnet.Run(t, pair.Client, "nft", "add table ip deaf; add chain ip deaf in { type filter hook input priority 0; policy drop; }")
+	testnet.Run(
+		t,
+		pair.Client,
+		"nft",
+		"add table ip deaf; add chain ip deaf in { type filter hook input priority 0; policy drop; }",
+	)
 	must(t, pair.Client.Do(func() error {
 		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		must(t, err)
@@ -112,8 +126,8 @@ func TestUnfinishedHandshakes(t *testing.T) {
 
 	wantConnections(t, pair.Server)
 	wantConnections(t, pair.Client,
-		maps.Connection{Protocol: policy.TCP, Local: at(client, 4000), Remote: at(server, 80), Outbound: true},
-		maps.Connection{Protocol: policy.UDP, Local: marker, Remote: at(server, 9), Outbound: true},
+		outbound(policy.TCP, at(client, 4000), at(server, 80)),
+		outbound(policy.UDP, marker, at(server, 9)),
 	)
 }
 
@@ -124,8 +138,16 @@ func TestContainersConnections(t *testing.T) {
 	inner4, inner6, bridge4 := addr("198.51.100.2"), addr("fd00::2"), addr("198.51.100.1")
 	must(t, errors.Join(
 		netlab.Connect(
-			netlab.End{Namespace: pair.Server, Interface: "lab-bridge", Addresses: []netip.Prefix{prefix("198.51.100.1/24"), prefix("fd00::1/64")}},
-			netlab.End{Namespace: container, Interface: "lab-inner", Addresses: []netip.Prefix{prefix("198.51.100.2/24"), prefix("fd00::2/64")}},
+			netlab.End{
+				Namespace: pair.Server,
+				Interface: "lab-bridge",
+				Addresses: []netip.Prefix{prefix("198.51.100.1/24"), prefix("fd00::1/64")},
+			},
+			netlab.End{
+				Namespace: container,
+				Interface: "lab-inner",
+				Addresses: []netip.Prefix{prefix("198.51.100.2/24"), prefix("fd00::2/64")},
+			},
 		),
 		container.AddRoute("lab-inner", netlab.IPv4.Network, bridge4),
 		container.AddRoute("lab-inner", netlab.IPv6.Network, addr("fd00::1")),
@@ -145,10 +167,10 @@ func TestContainersConnections(t *testing.T) {
 
 	// Masquerading keeps a port that is free.
 	wantConnections(t, pair.Server,
-		maps.Connection{Protocol: policy.TCP, Local: at(host, dial(t, container, "tcp", inner4, at(peer4, 443)).Port()), Remote: at(peer4, 443), Outbound: true},
-		maps.Connection{Protocol: policy.UDP, Local: at(host, dial(t, container, "udp", inner4, at(peer4, 53)).Port()), Remote: at(peer4, 53), Outbound: true},
-		maps.Connection{Protocol: policy.TCP, Local: at(host, 8080), Remote: dial(t, pair.Client, "tcp", peer4, at(host, 8080))},
-		maps.Connection{Protocol: policy.TCP, Local: dial(t, container, "tcp", inner6, at(peer6, 443)), Remote: at(peer6, 443), Outbound: true},
-		maps.Connection{Protocol: policy.TCP, Local: at(inner6, 80), Remote: dial(t, pair.Client, "tcp", peer6, at(inner6, 80))},
+		outbound(policy.TCP, at(host, dial(t, container, "tcp", inner4, at(peer4, 443)).Port()), at(peer4, 443)),
+		outbound(policy.UDP, at(host, dial(t, container, "udp", inner4, at(peer4, 53)).Port()), at(peer4, 53)),
+		inbound(at(host, 8080), dial(t, pair.Client, "tcp", peer4, at(host, 8080))),
+		outbound(policy.TCP, dial(t, container, "tcp", inner6, at(peer6, 443)), at(peer6, 443)),
+		inbound(at(inner6, 80), dial(t, pair.Client, "tcp", peer6, at(inner6, 80))),
 	)
 }

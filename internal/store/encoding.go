@@ -16,7 +16,7 @@ import (
 // A value is a Protocol Buffers message followed by a checksum. Readers skip the fields that they
 // do not know, so a new field needs a new number and no new format. Numbers are never reused.
 const (
-	fieldStart protowire.Number = iota + 1
+	fieldStart = iota + 1
 	fieldEnd
 	fieldReason
 	fieldScope
@@ -102,7 +102,7 @@ func (e entry) fields() (fields, error) {
 }
 
 func (f *fields) set(number protowire.Number, value []byte) {
-	switch number {
+	switch int(number) {
 	case fieldStart:
 		f.start = time.UnixMicro(parseInt(value)).UTC()
 	case fieldEnd:

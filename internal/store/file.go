@@ -144,7 +144,8 @@ func checkContents(tx *bolt.Tx) error {
 }
 
 func damaged(path string, cause error) error {
-	return fmt.Errorf("the store %s is %w: %w; restore it from a backup, or move it away to start without its bans", path, ErrDamaged, cause)
+	const cure = "restore it from a backup, or move it away to start without its bans"
+	return fmt.Errorf("the store %s is %w: %w; %s", path, ErrDamaged, cause, cure)
 }
 
 var errBadPage = errors.New("a page cannot be read")

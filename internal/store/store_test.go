@@ -34,11 +34,28 @@ var (
 		},
 		Allowances: []Allowance{{Prefix: prefix("198.51.100.0/24"), Created: noon, End: noon.Add(time.Minute)}},
 		AutoBans: []AutoBan{
-			{Source: prefix("203.0.113.9/32"), Rule: "web", Scope: policy.ScopeRule, Start: noon, End: noon.Add(10 * time.Minute)},
-			{Source: prefix("2001:db8:1::/64"), Rule: "ssh", Scope: policy.ScopeHost, Level: 3, Start: noon, End: noon.Add(time.Hour)},
+			{
+				Source: prefix("203.0.113.9/32"),
+				Rule:   "web",
+				Scope:  policy.ScopeRule,
+				Start:  noon,
+				End:    noon.Add(10 * time.Minute),
+			},
+			{
+				Source: prefix("2001:db8:1::/64"),
+				Rule:   "ssh",
+				Scope:  policy.ScopeHost,
+				Level:  3,
+				Start:  noon,
+				End:    noon.Add(time.Hour),
+			},
 		},
 	}
-	sampleRevert = &Revert{Deadline: noon.Add(time.Minute), Path: "/etc/xdplimit/policy.yaml", Text: []byte("mode: observe\n")}
+	sampleRevert = &Revert{
+		Deadline: noon.Add(time.Minute),
+		Path:     "/etc/xdplimit/policy.yaml",
+		Text:     []byte("mode: observe\n"),
+	}
 )
 
 func must(tb testing.TB, err error) {
@@ -79,7 +96,12 @@ func manyBans(n int) []Ban {
 	bans := make([]Ban, n)
 	for i, number := range rand.New(rand.NewPCG(1, 2)).Perm(n) {
 		address := [4]byte(binary.BigEndian.AppendUint32(nil, 240<<24+uint32(number)))
-		bans[i] = Ban{Prefix: netip.PrefixFrom(netip.AddrFrom4(address), 32), Reason: "scanner", Created: noon, End: noon.Add(time.Hour)}
+		bans[i] = Ban{
+			Prefix:  netip.PrefixFrom(netip.AddrFrom4(address), 32),
+			Reason:  "scanner",
+			Created: noon,
+			End:     noon.Add(time.Hour),
+		}
 	}
 	return bans
 }
@@ -113,8 +135,12 @@ func TestRecordsSurviveReopening(t *testing.T) {
 	renewed := sample.Bans[2]
 	renewed.End = time.Time{}
 	must(t, s.Write(Change{
-		Delete: Records{Bans: []Ban{{Prefix: prefix("192.0.2.7/32"), Tag: "sshd"}}, Allowances: sample.Allowances, AutoBans: sample.AutoBans[:1]},
-		Put:    Records{Bans: []Ban{renewed}},
+		Delete: Records{
+			Bans:       []Ban{{Prefix: prefix("192.0.2.7/32"), Tag: "sshd"}},
+			Allowances: sample.Allowances,
+			AutoBans:   sample.AutoBans[:1],
+		},
+		Put: Records{Bans: []Ban{renewed}},
 	}))
 	must(t, s.SetRevert(nil))
 	wantRecords(t, s, Records{Bans: []Ban{sample.Bans[0], renewed}, AutoBans: sample.AutoBans[1:]})
@@ -135,7 +161,10 @@ func TestLaterFieldsAndBucketsAreSkipped(t *testing.T) {
 		message = appendInt(appendString(message, 100, "edge-7"), 101, 42)
 		message = protowire.AppendFixed64(protowire.AppendTag(message, 102, protowire.Fixed64Type), 1)
 		_, err := tx.CreateBucket([]byte("fleet"))
-		return errors.Join(err, tx.Bucket(bucketBans).Put(e.key, binary.BigEndian.AppendUint32(message, checksum(e.key, message))))
+		return errors.Join(
+			err,
+			tx.Bucket(bucketBans).Put(e.key, binary.BigEndian.AppendUint32(message, checksum(e.key, message))),
+		)
 	})
 	wantRecords(t, open(t, dir), sample)
 }
