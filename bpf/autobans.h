@@ -1,0 +1,137 @@
+// Bans that the kernel decides by itself.
+//
+// One slot holds a source's record. Its rank counts strikes until its expiry, or says that the source is
+// banned until then; its note counts earlier bans. Strikes never evict a ban, and the operator's bans are
+// in another map altogether.
+#pragma once
+
+#include "columns.h"
+#include "events.h"
+#include "timed.h"
+
+enum auto_ban_layout {
+	RANK_BANNED = TIMED_RANK_MAX,
+	MAX_BAN_LEVEL = 26, // enough doublings to take a second past a year
+};
+
+// For the agent, which cannot tell from a tag whom it is about.
+struct auto_ban {
+	union address source;
+	__u64 salt;
+	__u64 since;
+	__u16 rule;
+	bool ipv6;
+	bool host;
+	bool observed;
+};
+
+_Static_assert(sizeof(struct auto_ban) <= sizeof(struct quarters), "must fit a column's extra");
+
+static __always_inline __u64 ban_tag(const struct packet *p, const union address masks[2], __u64 salt)
+{
+	return tag_of(hash_prefix(&p->tuple.remote, mask_for(masks, p)) + salt, 0);
+}
+
+static __always_inline __u32 record_claim(struct table t, __u64 tag, __u64 now)
+{
+	return timed_claim(t, tag, rank_weight(RANK_BANNED), now, NULL);
+}
+
+__global bool is_auto_banned(const struct packet *p, const struct stage *stage)
+{
+	struct table t = column_open(COLUMN_AUTO_BANS);
+
+	if (!p || !stage || !t.slots)
+		return false;
+	if (stage->host_ban_salt &&
+	    timed_rank(timed_lookup(t, ban_tag(p, policy.host_ban_masks, stage->host_ban_salt), p->now)) == RANK_BANNED)
+		return true;
+
+	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
+
+	return stage->ban_salt &&
+	       timed_rank(timed_lookup(t, ban_tag(p, terms->masks, stage->ban_salt), p->now)) == RANK_BANNED;
+}
+
+// How many bans are still held against a source: none once it has been quiet for as long as the longest.
+static __always_inline __u32 earlier_bans(const struct slot *slot, __u64 state, const struct ban_terms *terms,
+					  __u64 now)
+{
+	return is_current(READ_ONCE(slot->tag), state) && now < timed_expiry(state) + terms->longest ? timed_note(state)
+												     : 0;
+}
+
+// Bans the packet's source from `since`. A level of zero means that it has just earned that, unless it is banned
+// already: the level is one more than before, and sets the length.
+__global bool auto_ban_place(const struct packet *p, const struct stage *stage, __u32 level, __u64 since, __u64 until)
+{
+	struct table t = column_open(COLUMN_AUTO_BANS);
+
+	if (!p || !stage || !t.slots)
+		return false;
+
+	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
+	__u64 salt = terms->host ? stage->host_ban_salt : stage->ban_salt;
+	__u32 index = record_claim(t, ban_tag(p, terms->host ? policy.host_ban_masks : terms->masks, salt), p->now);
+	struct auto_ban *ban = column_extra(COLUMN_AUTO_BANS, index);
+	struct slot *slot = table_at(t, index);
+
+	if (!slot || !ban) {
+		count_incident(INCIDENT_AUTO_BAN_NO_ROOM);
+		return false;
+	}
+
+	__u64 state = READ_ONCE(slot->state);
+	bool earned = !level;
+
+	if (earned) {
+		if (timed_rank(timed_live(slot, state, p->now)) == RANK_BANNED)
+			return false;
+
+		__u32 earlier = smaller(earlier_bans(slot, state, terms, p->now), MAX_BAN_LEVEL - 1);
+
+		level = earlier + 1;
+		until = since +
+			(terms->length <= terms->longest >> earlier ? terms->length << earlier : terms->longest);
+	}
+	*ban = (struct auto_ban){ p->tuple.remote, salt,	since,		p->decision.rule,
+				  p->tuple.ipv6,   terms->host, stage->observed };
+	if (!slot_replace(slot, state, timed(RANK_BANNED, until, level & TIMED_NOTE_MAX)))
+		return false;
+	count_incident(INCIDENT_AUTO_BAN);
+	if (earned)
+		event_send(p, stage->observed ? EVENT_OBSERVED_BAN : EVENT_AUTO_BAN, 0, until - since);
+	return true;
+}
+
+// Counts a refusal against the source, and says whether that one earned it a ban. The time `within` starts
+// with the first refusal.
+__global bool strike(const struct packet *p, const struct stage *stage)
+{
+	struct table t = column_open(COLUMN_AUTO_BANS);
+
+	if (!p || !stage || !t.slots || constants.dry_run)
+		return false;
+
+	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
+	__u64 tag = ban_tag(p, terms->masks, stage->ban_salt);
+	__u32 index = table_find(t, tag);
+	struct slot *slot = table_at(t, index == NO_SLOT ? record_claim(t, tag, p->now) : index);
+
+	if (!slot)
+		return false;
+
+	// A strike that loses a race is lost, which only delays a ban by one packet.
+	__u64 state = READ_ONCE(slot->state), live = timed_live(slot, state, p->now);
+	__u32 strikes = timed_rank(live) + 1;
+
+	if (!live)
+		slot_replace(slot, state, timed(1, p->now + terms->within, earlier_bans(slot, state, terms, p->now)));
+	else if (strikes < terms->after)
+		slot_replace(slot, state, state + timed(1, 0, 0));
+	if (strikes < terms->after || !auto_ban_place(p, stage, 0, p->now, 0))
+		return false;
+	if (terms->host)
+		timed_set(slot, 0);
+	return true;
+}

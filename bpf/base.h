@@ -1,0 +1,73 @@
+// What every other header needs: the kernel's types, and a few branch-free primitives.
+#pragma once
+
+#include <linux/bpf.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define likely(x)   __builtin_expect(!!(x), 1)
+#define unlikely(x) __builtin_expect(!!(x), 0)
+
+// For words that another core, or the agent, may write at any moment.
+#define READ_ONCE(x)	     (*(const volatile typeof(x) *)&(x))
+#define WRITE_ONCE(x, value) (*(volatile typeof(x) *)&(x) = (value))
+
+// A global function is verified once, whatever its callers know, but its pointers may be NULL and a call
+// costs as much as parsing a packet. So the common path is inline, and all that is optional or rare is global.
+#define __global __attribute__((noinline))
+
+#define MILLISECOND 1000000ULL
+#define SECOND	    (1000 * MILLISECOND)
+#define MINUTE	    (60 * SECOND)
+#define HOUR	    (60 * MINUTE)
+
+// Hides a value's origin from the compiler, which would turn arithmetic back into branches,
+// or drop a bounds check that the verifier needs.
+static __always_inline __u64 opaque(__u64 value)
+{
+	asm volatile("" : "+r"(value));
+	return value;
+}
+
+// One if a < b, else zero. Both must be below 2^63.
+static __always_inline __u64 is_less(__u64 a, __u64 b)
+{
+	return opaque(opaque(a - b) >> 63);
+}
+
+// The smaller of two values below 2^63.
+static __always_inline __u64 smaller(__u64 a, __u64 b)
+{
+	return b + (a - b) * is_less(a, b);
+}
+
+// The number of the lowest set bit. BPF has no such instruction, so a de Bruijn sequence stands in.
+static __always_inline __u32 lowest_bit(__u64 word)
+{
+	static const __u8 position[64] = {
+		0,  1,	48, 2,	57, 49, 28, 3,	61, 58, 50, 42, 38, 29, 17, 4,	62, 55, 59, 36, 53, 51,
+		43, 22, 45, 39, 33, 30, 24, 18, 12, 5,	63, 47, 56, 27, 60, 41, 37, 16, 54, 35, 52, 21,
+		44, 32, 23, 11, 46, 26, 40, 15, 34, 20, 31, 10, 25, 14, 19, 9,	13, 8,	7,  6,
+	};
+
+	return position[opaque((word & -word) * 0x03f79d71b4cb0a89ULL) >> 58];
+}
+
+static __always_inline void *array_at(void *array, __u32 index)
+{
+	return bpf_map_lookup_elem(array, &index);
+}
+
+// An array that the agent sizes before the load, and may map into its memory.
+#define ARRAY(name, value_type)                    \
+	struct {                                   \
+		__uint(type, BPF_MAP_TYPE_ARRAY);  \
+		__uint(map_flags, BPF_F_MMAPABLE); \
+		__uint(max_entries, 1);            \
+		__type(key, __u32);                \
+		__type(value, value_type);         \
+	} name SEC(".maps")

@@ -1,0 +1,121 @@
+// What the agent asks of the datapath, through test runs. Hashes and clocks thus exist in C alone.
+#pragma once
+
+#include "autobans.h"
+#include "datagrams.h"
+#include "tcp.h"
+
+struct clock_reading {
+	__u64 coarse;
+	__u64 fine;
+};
+
+SEC("syscall")
+int xdplimit_clock(struct clock_reading *reading)
+{
+	reading->coarse = clock_coarse();
+	reading->fine = clock_fine();
+	return 0;
+}
+
+struct seed_request {
+	struct tuple tuple;
+	bool outbound;
+	// The programs are attached. Before that the connection could end unseen, so it gets neither a seat nor
+	// a long life.
+	bool watched;
+};
+
+// Records a connection that the host already has.
+SEC("syscall")
+int xdplimit_seed(const struct seed_request *request)
+{
+	struct packet p = { .tuple = request->tuple, .now = clock_coarse() };
+	__u32 note = FLOW_DESCRIBED | (request->outbound ? FLOW_OUTBOUND : 0);
+
+	flow_lookup(&p);
+	if (!request->outbound)
+		p.decision.rule = rule_of_flow(&p);
+	if (!is_tcp(&p)) {
+		if (!p.flow_state && request->outbound)
+			flow_open(&p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, note | FLOW_DATAGRAMS);
+		else if (!p.flow_state)
+			flow_open(&p, RANK_ACTIVE, rule_at(p.decision.rule)->idle_other, note | FLOW_DATAGRAMS);
+		return 0;
+	}
+
+	if (!p.flow_state || flow_phase(&p) == FLOW_ONE_SIDED || flow_phase(&p) == FLOW_UNCONFIRMED)
+		flow_open(&p, RANK_PROVEN, HANDSHAKE_LIFETIME, note | FLOW_ESTABLISHED);
+
+	struct flow_detail *detail = tcp_detail(&p);
+
+	if (detail && request->watched && flow_phase(&p) == FLOW_ESTABLISHED)
+		tcp_keep_alive(&p, detail);
+	return 0;
+}
+
+struct source_request {
+	struct tuple tuple; // only its remote address matters
+	__u64 since;
+	__u64 until;
+	__u16 rule;
+	__u8 level;
+};
+
+static __always_inline struct packet packet_from(const struct source_request *request)
+{
+	return (struct packet){ .tuple = request->tuple, .now = clock_coarse(), .decision.rule = request->rule };
+}
+
+// Puts back an automatic ban that a reboot has wiped out.
+SEC("syscall")
+int xdplimit_ban(const struct source_request *request)
+{
+	struct packet p = packet_from(request);
+
+	auto_ban_place(&p, &rule_at(request->rule)->enforced, request->level, request->since, request->until);
+	return 0;
+}
+
+__global int column_erase(__u32 column, __u64 tag)
+{
+	struct table t = column_open(column);
+
+	if (!t.slots)
+		return 0;
+
+	__u32 index = table_find(t, tag);
+	struct slot *slot = table_at(t, index);
+	struct quarters *extra = column_extra(column, index);
+
+	if (slot)
+		*slot = (struct slot){};
+	if (extra)
+		*extra = (struct quarters){};
+	return 0;
+}
+
+static __always_inline void erase_record(const struct packet *p, const struct rule *rule, const struct stage *stage)
+{
+	column_erase(COLUMN_AUTO_BANS, ban_tag(p, rule->ban.masks, stage->ban_salt));
+	column_erase(COLUMN_AUTO_BANS, ban_tag(p, policy.host_ban_masks, stage->host_ban_salt));
+}
+
+// Gives a source a clean slate under one rule. Its open connections keep their seats.
+SEC("syscall")
+int xdplimit_forget(const struct source_request *request)
+{
+	struct packet p = packet_from(request);
+	const struct rule *rule = rule_at(request->rule);
+
+#pragma nounroll
+	for (int i = 0; i < MAX_LIMITS; i++) {
+		const struct limit *limit = &rule->limits[i];
+
+		if (limit->own && limit->key == KEY_REMOTE && limit->counts != COUNTED_CONCURRENT)
+			column_erase(limit->column, limit_tag(limit, &p));
+	}
+	erase_record(&p, rule, &rule->enforced);
+	erase_record(&p, rule, &rule->observed);
+	return 0;
+}

@@ -1,0 +1,66 @@
+// What the datapath counts. Each core has its own copy, and the agent adds them up when asked.
+#pragma once
+
+#include "rules.h"
+
+struct tally {
+	__u64 packets;
+	__u64 bytes;
+};
+
+struct rule_counters {
+	__u64 syns_passed;
+	__u64 next_event;     // the sampler's bucket
+	__u64 skipped_events; // since the last one
+	struct tally tallies[VERDICTS][REASONS] __attribute__((aligned(16)));
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, RULE_SLOTS);
+	__type(key, __u32);
+	__type(value, struct rule_counters);
+} counters SEC(".maps");
+
+enum incident : __u32 {
+	INCIDENT_SYN_ANSWERED,
+	INCIDENT_SOURCE_EVICTED,
+	INCIDENT_FLOW_EVICTED,
+	INCIDENT_AUTO_BAN,
+	INCIDENT_AUTO_BAN_NO_ROOM,
+	INCIDENT_EVENT_LOST,
+	INCIDENTS,
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, INCIDENTS);
+	__type(key, enum incident);
+	__type(value, __u64);
+} incidents SEC(".maps");
+
+// What `explain`, `replay` and the tests want to know about the last packet.
+struct packet_trace {
+	struct decision decision;
+	__u8 metered;		  // a bit for each limit that was asked
+	__s64 levels[MAX_LIMITS]; // what each had left, in the units of its size
+};
+
+struct packet_trace trace SEC(".data.trace");
+
+static __always_inline void count_incident(enum incident incident)
+{
+	__u64 *count = array_at(&incidents, incident);
+
+	if (count)
+		++*count;
+}
+
+static __always_inline void count_packet(struct rule_counters *counters, const struct packet *p)
+{
+	struct tally *tally =
+		&counters->tallies[opaque(p->decision.verdict) % VERDICTS][opaque(p->decision.reason) % REASONS];
+
+	tally->packets += p->segments;
+	tally->bytes += p->bytes;
+}

@@ -1,0 +1,86 @@
+// Flows of UDP, and of every other protocol that has no handshake.
+#pragma once
+
+#include "flows.h"
+#include "parse.h"
+
+// Until when each port counts as one that answers others.
+ARRAY(served_ports, __u64);
+
+#define SERVED_FOR (10 * MINUTE)
+
+// A flow that lasts is worth keeping, and worth listing.
+__global int datagram_refresh(struct packet *p, __u64 lifetime)
+{
+	if (!p)
+		return 0;
+	if (!flow_is(p, FLOW_DESCRIBED))
+		flow_describe(p);
+	flow_change(p, flow_is(p, FLOW_OUTBOUND) ? RANK_PROVEN : RANK_ACTIVE, p->now + lifetime + REFRESH_INTERVAL,
+		    timed_note(p->flow_state) | FLOW_DESCRIBED);
+	return 0;
+}
+
+// Every delivered datagram is recorded, whatever let it in. Otherwise the answer to it would look like a
+// question, and its sender's next packet like a reply.
+static __always_inline void datagram_received(struct packet *p, const struct rule *rule)
+{
+	__u64 lifetime = flow_is(p, FLOW_OUTBOUND) ? OUTBOUND_OTHER_LIFETIME : rule->idle_other;
+	enum flow_phase phase = FLOW_DATAGRAMS;
+
+	if ((constants.observe || constants.rehearsals) && p->decision.verdict == VERDICT_WOULD_DROP)
+		phase = p->rehearsed ? FLOW_REHEARSED : p->known ? FLOW_DATAGRAMS : FLOW_REFUSED;
+
+	if (!p->flow_state) {
+		flow_open(p, RANK_UNPROVEN, lifetime, phase);
+		return;
+	}
+	if (unlikely(flow_phase(p) != phase))
+		flow_change_note(p, with_phase(p, phase));
+	if (unlikely(!flow_is_fresh(p, lifetime)))
+		datagram_refresh(p, lifetime);
+}
+
+// Whether a packet from this port, of no recorded flow, must still be taken for an answer.
+static __always_inline bool is_server_port(const struct packet *p)
+{
+	__u16 port = p->tuple.local_port;
+
+	if (is_icmp(p))
+		return !is_echo_request(p);
+	if (port && any_rule_names_port(port))
+		return true;
+
+	// A flood may have pushed the question out of the table.
+	const __u64 *served = array_at(&served_ports, port);
+
+	return p->now < READ_ONCE(shared.crowded_until) && served && p->now < READ_ONCE(*served);
+}
+
+static __always_inline void datagram_answered(struct packet *p)
+{
+	__u64 *served = array_at(&served_ports, p->tuple.local_port);
+
+	if (served && !is_icmp(p))
+		extend_deadline(served, p->now + SERVED_FOR);
+	if (!flow_is(p, FLOW_DESCRIBED)) {
+		p->decision.rule = rule_of_flow(p);
+		flow_describe(p);
+		flow_change_note(p, timed_note(p->flow_state) | FLOW_DESCRIBED);
+	}
+
+	const struct flow_detail *detail = array_at(&flow_details, p->flow);
+
+	if (detail)
+		flow_refresh(p, RANK_ACTIVE, rule_at(detail->rule)->idle_other);
+}
+
+static __always_inline void datagram_sent(struct packet *p)
+{
+	if (flow_is(p, FLOW_OUTBOUND))
+		flow_refresh(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME);
+	else if (p->flow_state)
+		datagram_answered(p);
+	else if (!is_server_port(p))
+		flow_open(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, FLOW_DATAGRAMS | FLOW_OUTBOUND | FLOW_DESCRIBED);
+}

@@ -1,0 +1,28 @@
+// Puts the types that the agent needs, and that no map mentions, into the object, for bpf2go to find.
+// No program refers to this variable, so it is never loaded.
+#pragma once
+
+#include "control.h"
+#include "fragments.h"
+#include "overrides.h"
+
+struct {
+	struct auto_ban auto_ban;
+	struct clock_reading clock_reading;
+	struct event event;
+	struct seed_request seed_request;
+	struct source_request source_request;
+	enum auto_ban_layout auto_ban_layout;
+	enum bucket_layout bucket_layout;
+	enum builtin_limit builtin_limit;
+	enum column column;
+	enum flow_note flow_note;
+	enum flow_phase flow_phase;
+	enum flow_rank flow_rank;
+	enum fragment_layout fragment_layout;
+	enum override_layout override_layout;
+	enum pace_layout pace_layout;
+	enum rule_layout rule_layout;
+	enum table_layout table_layout;
+	enum timed_layout timed_layout;
+} exports SEC(".data.exports");

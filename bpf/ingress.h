@@ -1,0 +1,153 @@
+// The way of an inbound packet, the same from XDP and from tc.
+#pragma once
+
+#include "fragments.h"
+#include "judge.h"
+#include "overrides.h"
+#include "reset.h"
+#include "sockets.h"
+
+// Parses an inbound frame with all its headers, and those that an ICMP error quotes. The cursor is at its IP header.
+static __always_inline enum parsed parse_inbound(struct cursor *c, __be16 ethertype, struct packet *p)
+{
+	enum parsed parsed = parse_ip(c, ethertype, p, INCOMING);
+
+	if (opaque(parsed) == PARSED_IP && READ_ONCE(p->fragment) != FRAGMENT_LATER && is_icmp_error(p))
+		p->quotes_known_flow = quotes_known_flow(p, c->start, c->end);
+	return parsed;
+}
+
+// Finds the packet's flow, and from it what the packet counts as.
+static __always_inline void classify(void *ctx, struct packet *p)
+{
+	p->counted = COUNTED_PACKETS | COUNTED_BYTES;
+	if (is_syn(p)) {
+		p->counted |= COUNTED_CONNECTIONS | COUNTED_CONCURRENT;
+		return;
+	}
+
+	flow_find(p);
+	if (!p->flow_state && unlikely(READ_ONCE(shared.egress_blind)))
+		flow_from_socket(ctx, p);
+	if (p->flow_state && is_tcp(p))
+		tcp_classify(p);
+	else if (p->flow_state)
+		p->known = flow_phase(p) != FLOW_REFUSED;
+	if (!p->known)
+		p->counted |= is_tcp(p) ? COUNTED_STRAYS : COUNTED_CONNECTIONS;
+}
+
+// Brings the flow table up to date with a packet that is about to be delivered.
+static __always_inline void track(struct packet *p, const struct rule *rule)
+{
+	if (!is_tcp(p)) {
+		datagram_received(p, rule);
+	} else if (!is_syn(p)) {
+		if (p->flow_state && !tcp_received(p))
+			refuse(p, refusal_reason(p, rule));
+	} else if ((constants.strays && (rule->enforced.counts | rule->observed.counts) & COUNTED_STRAYS) ||
+		   (may_be_banned(&rule->enforced) && READ_ONCE(shared.egress_blind))) {
+		tcp_syn_received(p);
+	}
+	if (unlikely(p->no_room) && p->decision.reason == REASON_WITHIN_LIMITS)
+		p->decision.reason = REASON_TABLE_FULL;
+}
+
+// Decides by who the source is, if that settles it.
+static __always_inline bool judge_by_source(struct packet *p, const struct address_class *source)
+{
+	__u32 standing = standing_of(p);
+
+	if ((source && source->allow) || standing & STANDING_ALLOWED)
+		decide(p, VERDICT_PASS, REASON_ALLOW);
+	else if (standing & STANDING_BANNED)
+		refuse(p, REASON_BAN);
+	else
+		return false;
+	return true;
+}
+
+// For packets that show no ports: malformed ones, and later fragments.
+__global int judge_portless(struct packet *p, enum parsed parsed)
+{
+	if (!p)
+		return 0;
+
+	const struct address_class *source = source_class(p);
+
+	if (judge_by_source(p, source))
+		return 0;
+	if (parsed == PARSED_MALFORMED)
+		refuse(p, REASON_MALFORMED);
+	else if (fragment_follow(p))
+		return 0;
+	else if (source && source->block)
+		refuse(p, REASON_BLOCK);
+	else
+		fragment_orphan(p);
+	return 0;
+}
+
+static __always_inline void judge_flow(void *ctx, struct packet *p)
+{
+	const struct address_class *source = source_class(p);
+	const struct rule *rule = &policy.rules[NO_RULE];
+
+	classify(ctx, p);
+	if (judge_by_source(p, source)) {
+		// decided
+	} else if (flow_is(p, FLOW_OUTBOUND)) {
+		decide(p, VERDICT_PASS, REASON_REPLY);
+	} else if (source && source->block) {
+		refuse(p, REASON_BLOCK);
+	} else {
+		p->decision.rule = rule_match(p, source);
+		rule = rule_at(p->decision.rule);
+		judge_by_rule(p, rule);
+	}
+	if (is_delivered(p) && !constants.dry_run)
+		track(p, rule);
+}
+
+static __always_inline void judge(void *ctx, struct packet *p, enum parsed parsed)
+{
+	p->now = clock_coarse();
+	if (unlikely(parsed == PARSED_NOT_IP)) {
+		decide(p, VERDICT_PASS, REASON_UPKEEP);
+		return;
+	}
+	if (unlikely(parsed == PARSED_MALFORMED || p->fragment == FRAGMENT_LATER)) {
+		judge_portless(p, parsed);
+		return;
+	}
+
+	if (unlikely(may_be_upkeep(p)) && is_upkeep(p))
+		decide(p, VERDICT_PASS, REASON_UPKEEP);
+	else
+		judge_flow(ctx, p);
+	if (unlikely(p->fragment))
+		fragment_remember(p);
+}
+
+// Whether the entry point should turn this refused packet into a reset. A ban never answers.
+static __always_inline bool wants_reset(struct packet *p)
+{
+	return constants.reject && p->decision.verdict == VERDICT_DROP && p->decision.reason != REASON_AUTO_BAN &&
+	       rule_at(p->decision.rule)->action == ACTION_REJECT && may_reset(p);
+}
+
+// Every inbound packet ends here, once.
+static __always_inline void account(const struct packet *p)
+{
+	struct rule_counters *mine = array_at(&counters, p->decision.rule);
+
+	if (constants.traced)
+		trace.decision = p->decision;
+	if (!mine || constants.dry_run)
+		return;
+	count_packet(mine, p);
+	if (p->decision.verdict != VERDICT_PASS)
+		event_sample_refusal(mine, p);
+	else if (is_syn(p))
+		mine->syns_passed++;
+}

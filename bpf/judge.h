@@ -1,0 +1,95 @@
+// What a packet's rule makes of it: its automatic ban, then its action or its limits.
+#pragma once
+
+#include "autobans.h"
+#include "flows.h"
+#include "limits.h"
+
+static __always_inline const struct limit *refusing_limit(const struct packet *p, const struct rule *rule)
+{
+	return limit_at(rule, p->decision.limit);
+}
+
+static __always_inline enum reason refusal_reason(const struct packet *p, const struct rule *rule)
+{
+	return refusing_limit(p, rule)->own ? REASON_SOURCE_LIMIT : REASON_WIDER_LIMIT;
+}
+
+// Only excess over the source's own limits counts toward a ban: anybody can fill a wider one.
+static __always_inline bool earns_strike(const struct packet *p, const struct stage *stage)
+{
+	return constants.auto_bans && stage->ban_salt && p->decision.reason == REASON_SOURCE_LIMIT;
+}
+
+static __always_inline bool may_be_banned(const struct stage *stage)
+{
+	return constants.auto_bans && stage->ban_salt | stage->host_ban_salt;
+}
+
+// A flow that goes over its limits under a ban, or earns one, is no longer spared. An established connection
+// always is, since packets forged in its name could push it over; its limits still hold.
+__global int punish(struct packet *p, const struct stage *stage, bool banned)
+{
+	if (p && (banned || strike(p, stage)) && p->known && flow_phase(p) != FLOW_ESTABLISHED)
+		flow_change_note(p, timed_note(p->flow_state) | FLOW_ABUSIVE);
+	return 0;
+}
+
+// Runs the limits that are only observed, on a packet that the others have let through.
+__global int rehearse(struct packet *p)
+{
+	if (!p)
+		return 0;
+
+	const struct rule *rule = rule_at(p->decision.rule);
+	const struct stage *stage = &rule->observed;
+	bool known = p->known && flow_phase(p) != FLOW_REHEARSED;
+
+	if (flow_phase(p) == FLOW_REHEARSED)
+		p->counted |= COUNTED_CONNECTIONS;
+
+	if (!known && may_be_banned(stage) && is_auto_banned(p, stage)) {
+		decide(p, VERDICT_WOULD_DROP, REASON_AUTO_BAN);
+	} else if (stage->counts & p->counted && !limits_admit_several(p, rule, stage)) {
+		decide(p, VERDICT_WOULD_DROP, refusal_reason(p, rule));
+		if (earns_strike(p, stage))
+			strike(p, stage);
+	} else {
+		return 0;
+	}
+	p->rehearsed = !known;
+	return 0;
+}
+
+static __always_inline void judge_by_rule(struct packet *p, const struct rule *rule)
+{
+	const struct stage *stage = &rule->enforced;
+	bool banned = may_be_banned(stage) && is_auto_banned(p, stage);
+
+	if (banned && (!p->known || flow_is(p, FLOW_ABUSIVE))) {
+		refuse(p, REASON_AUTO_BAN);
+		return;
+	}
+	if (!(stage->counts & p->counted)) {
+		if (!rule->limited && rule->action != ACTION_PASS) {
+			refuse(p, REASON_RULE);
+			return;
+		}
+		decide(p, VERDICT_PASS,
+		       rule->limited	  ? REASON_NOT_COUNTED
+		       : p->decision.rule ? REASON_RULE
+					  : REASON_NO_RULE);
+	} else if (limits_admit(p, rule, stage)) {
+		decide(p, VERDICT_PASS, REASON_WITHIN_LIMITS);
+	} else {
+		refuse(p, refusal_reason(p, rule));
+		if (earns_strike(p, stage))
+			punish(p, stage, banned);
+		return;
+	}
+
+	if (constants.auto_bans && unlikely(flow_is(p, FLOW_ABUSIVE)))
+		flow_change_note(p, timed_note(p->flow_state) & ~FLOW_ABUSIVE);
+	if (constants.rehearsals && (rule->observed.counts || may_be_banned(&rule->observed)))
+		rehearse(p);
+}

@@ -1,0 +1,241 @@
+// Charges one packet to one limit: finds the key's slot, and hands it to the limit's algorithm.
+#pragma once
+
+#include "counters.h"
+#include "proven.h"
+#include "windows.h"
+
+// The share of a ceiling's burst that only proven sources may spend.
+#define RESERVE_SHIFT 2
+
+static __always_inline __u64 limit_tag(const struct limit *limit, const struct packet *p)
+{
+	const union address *address = &p->tuple.remote;
+
+	if (constants.other_keys && limit->key == KEY_FLOW)
+		return tag_of(hash_tuple(&p->tuple) + limit->salt, limit->id);
+	if (constants.other_keys && limit->key == KEY_LOCAL)
+		address = &p->tuple.local;
+	return tag_of(hash_prefix(address, mask_for(limit->masks, p)) + limit->salt, limit->id);
+}
+
+static __always_inline bool is_ceiling(const struct limit *limit)
+{
+	return constants.other_keys && limit->key == KEY_NONE;
+}
+
+struct scales {
+	struct gauge gauge; // of the newcomer's limit, which most of its neighbours share
+	__u64 now;
+	__u32 id;
+};
+
+// The weight of another limit's bucket. Its clock is read at the coarse time, which is close enough.
+__global int foreign_bucket_weight(__u32 id, __u64 state, __u64 now, __u64 *weight)
+{
+	const struct pacer *pacer = array_at(&pacers, id);
+
+	if (pacer && weight)
+		*weight = bucket_weight(state, bucket_gauge(pace_of(pacer), now));
+	return 0;
+}
+
+static __always_inline __u64 weigh_bucket(__u64 tag, __u64 state, const void *context)
+{
+	const struct scales *scales = context;
+	__u64 weight = 0;
+
+	if (likely(tag_owner(tag) == scales->id))
+		return bucket_weight(state, scales->gauge);
+	if (tag)
+		foreign_bucket_weight(tag_owner(tag), state, scales->now, &weight);
+	return weight;
+}
+
+// A newcomer never takes the slot of a source that is being refused.
+__global __u32 bucket_sets_claim(struct set *first, struct set *second, __u64 tag, const struct scales *scales)
+{
+	__u32 claim = scales ? sets_claim(first, second, tag, WEIGHT_REFUSED, weigh_bucket, scales) : CLAIM_NO_ROOM;
+
+	if (claim & CLAIM_EVICTED)
+		count_incident(INCIDENT_SOURCE_EVICTED);
+	return claim;
+}
+
+static __always_inline __u32 bucket_claim(struct table t, __u64 tag, struct gauge g, __u64 now)
+{
+	struct scales scales = { g, now, tag_owner(tag) };
+	struct choice c = table_choice(t, tag);
+	__u32 claim = bucket_sets_claim(table_set(t, c.first), table_set(t, c.second), tag, &scales);
+
+	if (unlikely(claim & CLAIM_RACED))
+		claim = bucket_sets_claim(table_set(t, c.first), table_set(t, c.second), tag, &scales);
+	return claimed_slot(c, claim);
+}
+
+__global __u32 window_claim(__u32 column, __u64 tag, __u64 now)
+{
+	struct table t = column_open(column);
+	bool evicted = false;
+	__u32 index = t.slots ? timed_claim(t, tag, rank_weight(WINDOW_RANK_REFUSED), now, &evicted) : NO_SLOT;
+
+	if (evicted)
+		count_incident(INCIDENT_SOURCE_EVICTED);
+	return index;
+}
+
+// All of a packet's limits see the same moment, so that a refund finds the quarter that was charged.
+static __always_inline __u64 time_for(const struct pace *pace, struct packet *p, __u64 coarse)
+{
+	if (likely(!pace->fine))
+		return coarse;
+	if (!p->fine_now)
+		p->fine_now = clock_fine();
+	return p->fine_now;
+}
+
+static __always_inline void trace_level(const struct packet *p, __s64 level)
+{
+	if (constants.dry_run) {
+		__u32 index = opaque(p->decision.limit) % MAX_LIMITS;
+
+		trace.metered |= 1 << index;
+		trace.levels[index] = level;
+	}
+}
+
+// What a ceiling must hold to admit this packet. It keeps a reserve only while somebody could use it.
+static __always_inline __s64 ceiling_need(const struct packet *p, const struct slot *slot, struct gauge g, __s64 need)
+{
+	__s64 with_reserve = need + (g.size >> RESERVE_SHIFT);
+
+	if (!constants.ceilings || with_reserve > g.size || p->now >= READ_ONCE(shared.proven_until))
+		return need;
+
+	__s64 tokens = bucket_level(slot, READ_ONCE(slot->state), g);
+
+	return tokens >= need && tokens < with_reserve && !is_proven(p) ? with_reserve : need;
+}
+
+static __always_inline bool meter_bucket(struct packet *p, const struct limit *limit, __s64 amount, enum charge how)
+{
+	struct pacer *pacer = array_at(&pacers, limit->id);
+
+	if (!pacer)
+		return true;
+
+	const struct pace *pace = pace_of(pacer);
+	struct gauge g = bucket_gauge(pace, time_for(pace, p, p->now));
+	__s64 cost = amount << (limit->counts == COUNTED_BYTES ? BYTE_SHIFT : TOKEN_SHIFT);
+	// A packet that is larger than the bucket would never pass. It passes a full one, and leaves it in debt.
+	__s64 need = cost < g.size ? cost : g.size;
+	struct slot *slot = &pacer->ceiling;
+
+	if (is_ceiling(limit)) {
+		need = ceiling_need(p, slot, g, need);
+	} else {
+		struct table t = column_open(limit->column);
+		__u64 tag = limit_tag(limit, p);
+
+		if (!t.slots)
+			return true;
+
+		__u32 index = table_find(t, tag);
+
+		if (index == NO_SLOT) {
+			trace_level(p, g.size);
+			if (how == CHARGE_PEEK || amount < 0)
+				return true;
+			index = bucket_claim(t, tag, g, p->now);
+		}
+		slot = table_at(t, index);
+		if (!slot) {
+			p->no_room = true;
+			return true;
+		}
+	}
+	trace_level(p, bucket_level(slot, READ_ONCE(slot->state), g));
+	return bucket_charge(slot, g, cost, need, how);
+}
+
+// `at` is the packet's time, or for a connection that gives up its seat, the time that it took it.
+__global bool meter_window(struct packet *p, const struct limit *limit, __s64 amount, enum charge how, __u64 at)
+{
+	struct pacer *pacer = limit ? array_at(&pacers, limit->id) : NULL;
+
+	if (!constants.windows || !p || !pacer)
+		return true;
+
+	const struct pace *pace = pace_of(pacer);
+	struct quarters *quarters = &pacer->ceiling_quarters;
+	struct slot *slot = NULL;
+	__u64 tag = 0;
+
+	if (!is_ceiling(limit)) {
+		struct table t = column_open(limit->column);
+
+		if (!t.slots)
+			return true;
+		tag = limit_tag(limit, p);
+
+		__u32 index = table_find(t, tag);
+
+		if (index == NO_SLOT) {
+			trace_level(p, pace->size);
+			if (how != CHARGE_FORCE && amount > pace->size)
+				return false;
+			if (how == CHARGE_PEEK || amount < 0)
+				return true;
+			index = window_claim(limit->column, tag, p->now);
+		}
+		slot = table_at(t, index);
+		quarters = column_extra(limit->column, index);
+		if (!slot || !quarters) {
+			p->no_room = true;
+			return true;
+		}
+	}
+
+	bool bytes = limit->counts == COUNTED_BYTES;
+	struct window w = window_open(quarters, tag, pace_read(pace, time_for(pace, p, at)), bytes);
+	__u64 used = window_sum(w);
+	bool fits = window_charge(w, used, pace->size, amount, how);
+
+	trace_level(p, pace->size - used);
+	if (slot && !fits)
+		window_note_refusal(slot, p->now, pace->span);
+	else if (slot && how != CHARGE_PEEK && amount > 0)
+		window_note_use(slot, (used + amount) >> (bytes ? TOKEN_SHIFT - BYTE_SHIFT : 0), p->now, pace->span);
+	return fits;
+}
+
+__global bool meter_bucket_outlined(struct packet *p, const struct limit *limit, __s64 amount, enum charge how)
+{
+	return !p || !limit || meter_bucket(p, limit, amount, how);
+}
+
+typedef bool bucket_fn(struct packet *p, const struct limit *limit, __s64 amount, enum charge how);
+
+// Says whether the limit has room for this many of the packet: 1, or -1 to give one back.
+static __always_inline bool meter(struct packet *p, const struct limit *limit, __s64 times, enum charge how,
+				  bucket_fn bucket)
+{
+	__s64 amount = times;
+
+	if (limit->counts == COUNTED_BYTES)
+		amount *= p->bytes;
+	else if (limit->counts & (COUNTED_PACKETS | COUNTED_STRAYS))
+		amount *= p->segments;
+
+	// A seat is taken only once the handshake is known to be let through.
+	if (constants.dry_run || (constants.concurrent && limit->counts == COUNTED_CONCURRENT))
+		how = CHARGE_PEEK;
+	if (constants.windows && limit->window)
+		return meter_window(p, limit, amount, how, p->now);
+	return bucket(p, limit, amount, how);
+}
+
+static __always_inline bool meter_builtin(struct packet *p, enum builtin_limit which, enum charge how)
+{
+	return meter_bucket_outlined(p, &policy.rules[NO_RULE].limits[which], 1, constants.dry_run ? CHARGE_PEEK : how);
+}

@@ -1,0 +1,60 @@
+// A limit's virtual clock, which counts its tokens, or the quarters of its window.
+//
+// Buckets and windows hold readings of this clock, never of real time. So a new rate only changes the clock's
+// slope: no bucket is visited, refilled or drained.
+#pragma once
+
+#include "clock.h"
+#include "table.h"
+
+enum pace_layout {
+	TOKEN_SHIFT = 23,
+	BYTE_SHIFT = 13,
+	QUARTER_SHIFT = 30,
+	WINDOW_QUARTERS = 5, // the current one, and a whole window before it
+};
+
+// The clock reads offset + time * (whole + fraction / 2^64), modulo 2^64.
+struct pace {
+	__u64 whole;
+	__u64 fraction;
+	__u64 offset;
+	__u64 size; // of a bucket, in the clock's units; of a window, in things counted
+	__u64 span; // how long a window remembers
+	bool fine;  // a tick is too long for this limit
+};
+
+struct quarters {
+	__u64 counts[WINDOW_QUARTERS];
+};
+
+struct pacer {
+	// The agent writes the other pace, then flips this, so that no packet sees half of a change.
+	__u64 active;
+	struct pace paces[2];
+
+	// A ceiling has one key, kept here where nothing can evict it, on a cache line of its own.
+	struct slot ceiling __attribute__((aligned(64)));
+	struct quarters ceiling_quarters;
+};
+
+ARRAY(pacers, struct pacer);
+
+static __always_inline const struct pace *pace_of(const struct pacer *pacer)
+{
+	return &pacer->paces[READ_ONCE(pacer->active) & 1];
+}
+
+// The high half of a 128-bit product.
+static __always_inline __u64 multiply_high(__u64 a, __u64 b)
+{
+	__u64 a_low = (__u32)a, a_high = a >> 32, b_low = (__u32)b, b_high = b >> 32;
+	__u64 middle = opaque(a_high * b_low + (a_low * b_low >> 32));
+
+	return a_high * b_high + (middle >> 32) + (((__u32)middle + a_low * b_high) >> 32);
+}
+
+static __always_inline __u64 pace_read(const struct pace *pace, __u64 now)
+{
+	return pace->offset + now * pace->whole + multiply_high(now, pace->fraction);
+}

@@ -1,0 +1,140 @@
+// All that the datapath knows about the packet in hand.
+#pragma once
+
+#include "address.h"
+#include "settings.h"
+
+// A five-tuple as this host sees it, the same in both directions. Ports are in host byte order.
+struct tuple {
+	union address remote;
+	union address local;
+	__u16 remote_port;
+	__u16 local_port;
+	__u8 protocol;
+	bool ipv6;
+};
+
+enum verdict : __u8 {
+	VERDICT_PASS,
+	VERDICT_DROP,
+	VERDICT_REJECT,
+	VERDICT_WOULD_DROP,
+	VERDICTS,
+};
+
+enum reason : __u8 {
+	REASON_UPKEEP,
+	REASON_ALLOW,
+	REASON_REPLY,
+	REASON_NO_RULE,
+	REASON_RULE,
+	REASON_WITHIN_LIMITS,
+	REASON_NOT_COUNTED,
+	REASON_TABLE_FULL,
+	REASON_ORPHAN_FRAGMENT,
+	REASON_MALFORMED,
+	REASON_BAN,
+	REASON_BLOCK,
+	REASON_AUTO_BAN,
+	REASON_SOURCE_LIMIT,
+	REASON_WIDER_LIMIT,
+	REASONS = 16,
+};
+
+struct decision {
+	__u16 rule; // its slot
+	enum verdict verdict;
+	enum reason reason;
+	__u8 limit; // which of the rule's limits refused, as the datapath orders them
+};
+
+// What a limit can count. One packet is several of these.
+enum counted : __u8 {
+	COUNTED_CONNECTIONS = 1 << 0,
+	COUNTED_PACKETS = 1 << 1,
+	COUNTED_BYTES = 1 << 2,
+	COUNTED_STRAYS = 1 << 3,
+	COUNTED_CONCURRENT = 1 << 4,
+};
+
+enum fragment : __u8 {
+	FRAGMENT_NONE,
+	FRAGMENT_FIRST,
+	FRAGMENT_LATER,
+};
+
+enum tcp_flag {
+	TCP_FIN = 0x01,
+	TCP_SYN = 0x02,
+	TCP_RST = 0x04,
+	TCP_ACK = 0x10,
+};
+
+struct packet {
+	struct tuple tuple;
+	__u64 now;
+	__u64 fine_now; // zero until a limit needs it
+
+	__u32 bytes;
+	__u32 segments;	     // above one where the kernel has merged packets
+	__u32 claimed_bytes; // where the IP header says that the frame ends
+	__u32 seq;
+	__u32 ack;
+	__u32 payload; // bytes after the TCP header
+	__u32 fragment_id;
+	__u16 network_offset;
+	__u16 transport_offset;
+	__u8 tcp_flags;
+	__u8 icmp_type;
+	__u8 icmp_code;
+	__u8 hop_limit;
+	enum fragment fragment;
+	bool quotes_known_flow; // it is an ICMP error about one
+
+	__u8 counted;	// enum counted
+	bool known;	// it belongs to a connection that was let in
+	bool rehearsed; // to one that an observed limit would have kept out
+	bool no_room;	// a table had no slot for it
+	__u32 flow;	// its slot in the flow table
+	__u64 flow_state;
+
+	struct decision decision;
+};
+
+static __always_inline bool is_tcp(const struct packet *p)
+{
+	return p->tuple.protocol == IPPROTO_TCP;
+}
+
+static __always_inline bool is_icmp(const struct packet *p)
+{
+	return p->tuple.protocol == (p->tuple.ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
+}
+
+// Other flags do not matter: what a stack might take for a SYN is one.
+static __always_inline bool is_syn(const struct packet *p)
+{
+	return (p->tcp_flags & (TCP_SYN | TCP_ACK)) == TCP_SYN;
+}
+
+// The sequence number that follows this TCP segment.
+static __always_inline __u32 seq_after(const struct packet *p)
+{
+	return p->seq + p->payload + !!(p->tcp_flags & TCP_SYN) + !!(p->tcp_flags & TCP_FIN);
+}
+
+static __always_inline void decide(struct packet *p, enum verdict verdict, enum reason reason)
+{
+	p->decision.verdict = verdict;
+	p->decision.reason = reason;
+}
+
+static __always_inline bool is_delivered(const struct packet *p)
+{
+	return p->decision.verdict == VERDICT_PASS || p->decision.verdict == VERDICT_WOULD_DROP;
+}
+
+static __always_inline void refuse(struct packet *p, enum reason reason)
+{
+	decide(p, constants.observe ? VERDICT_WOULD_DROP : VERDICT_DROP, reason);
+}

@@ -1,0 +1,79 @@
+// Counts open connections for `concurrent` limits.
+//
+// A connection holds a seat in the quarter of `idle` in which it was last heard, in the same counters that
+// sliding windows use. Seats that nobody gives back, because the peer vanished or the flow was evicted, age
+// out by themselves. So counts heal with no timer and no agent.
+#pragma once
+
+#include "flows.h"
+#include "meter.h"
+
+struct seat {
+	__u32 rule;
+	__u32 quarter;
+};
+
+static __always_inline __u64 seat_quarter_length(const struct rule *rule)
+{
+	return rule->idle_tcp / (WINDOW_QUARTERS - 1);
+}
+
+// Adds `amount` to the `concurrent` limits among the rule's first `end`, and returns the index of one that
+// refuses, or `end`. Observed limits never do.
+__global __u32 seats_add(struct packet *p, const struct seat *seat, __s64 amount, enum charge how, __u32 end)
+{
+	if (!p || !seat)
+		return end;
+
+	const struct rule *rule = rule_at(seat->rule);
+	__u64 length = seat_quarter_length(rule), at = seat->quarter * length + length / 2;
+
+#pragma nounroll
+	for (__u32 i = 0; i < MAX_LIMITS && i < end; i++)
+		if (rule->limits[i].counts == COUNTED_CONCURRENT &&
+		    !meter_window(p, &rule->limits[i], amount, i < rule->enforced.end ? how : CHARGE_FORCE, at))
+			return i;
+	return end;
+}
+
+// The exchange lets only one core give a seat back, and tells whether its counters still exist.
+static __always_inline void seat_leave(struct packet *p, struct flow_detail *detail)
+{
+	if (constants.concurrent && detail->seating &&
+	    __sync_lock_test_and_set(&detail->seating, 0) == rule_at(detail->rule)->seating)
+		seats_add(p, &(struct seat){ detail->rule, detail->since }, -1, CHARGE_FORCE, MAX_LIMITS);
+}
+
+// Gives the packet's connection a seat in this quarter, under the packet's rule. If that is refused, the
+// decision names the limit.
+__global bool seat_take(struct packet *p, struct flow_detail *detail, enum charge how)
+{
+	if (!p || !detail)
+		return true;
+
+	const struct rule *rule = rule_at(p->decision.rule);
+	struct seat seat = { p->decision.rule, p->now / seat_quarter_length(rule) };
+
+	// The new seat comes first, so that the count never dips while a connection moves.
+	if (rule->seating) {
+		__u32 refuser = seats_add(p, &seat, 1, how, MAX_LIMITS);
+
+		if (refuser < MAX_LIMITS) {
+			seats_add(p, &seat, -1, CHARGE_FORCE, refuser);
+			p->decision.limit = refuser;
+			return false;
+		}
+	}
+	seat_leave(p, detail);
+	detail->rule = seat.rule;
+	detail->since = seat.quarter;
+	WRITE_ONCE(detail->seating, rule->seating);
+	return true;
+}
+
+static __always_inline bool seat_is_current(const struct packet *p, const struct flow_detail *detail,
+					    const struct rule *rule)
+{
+	return detail->seating == rule->seating &&
+	       (!rule->seating || detail->since == (__u32)(p->now / seat_quarter_length(rule)));
+}

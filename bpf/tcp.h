@@ -1,0 +1,253 @@
+// Follows TCP connections from both directions.
+//
+// Whatever the host sends is true. What the peer sends changes a flow only if it shows a sequence number that
+// a blind forger cannot know.
+#pragma once
+
+#include "seats.h"
+
+// How far behind the host's next byte an acknowledgement may be.
+#define MAX_IN_FLIGHT (1 << 24)
+
+static __always_inline bool seq_before(__u32 a, __u32 b)
+{
+	return (__s32)(a - b) < 0;
+}
+
+static __always_inline struct flow_detail *tcp_detail(const struct packet *p)
+{
+	return flow_is(p, FLOW_DESCRIBED) ? array_at(&flow_details, p->flow) : NULL;
+}
+
+static __always_inline bool awaits_proof(const struct packet *p)
+{
+	return flow_phase(p) == FLOW_HALF_OPEN || flow_phase(p) == FLOW_UNCONFIRMED;
+}
+
+// Whether the packet acknowledges something that the host has sent since the flow was recorded.
+static __always_inline bool proves_peer(const struct packet *p, const struct flow_detail *detail)
+{
+	return (p->tcp_flags & (TCP_ACK | TCP_RST)) == TCP_ACK &&
+	       p->ack - detail->since <= detail->host_next - detail->since;
+}
+
+// A flow that was seeded from a socket has no sequence numbers until the host sends.
+static __always_inline bool is_synced(const struct flow_detail *detail)
+{
+	return detail->host_next | detail->peer_next;
+}
+
+static __always_inline bool is_genuine(const struct packet *p, const struct flow_detail *detail)
+{
+	return is_synced(detail) &&
+	       (p->seq == detail->peer_next || (p->tcp_flags & TCP_ACK && p->ack == detail->host_next));
+}
+
+static __always_inline bool is_finished(const struct flow_detail *detail)
+{
+	return detail->host_fin && detail->peer_fin;
+}
+
+static __always_inline __u64 tcp_lifetime(const struct packet *p, __u32 rule)
+{
+	return flow_is(p, FLOW_OUTBOUND) ? OUTBOUND_TCP_LIFETIME : rule_at(rule)->idle_tcp;
+}
+
+__global int tcp_close(struct packet *p, struct flow_detail *detail)
+{
+	if (!p || !detail)
+		return 0;
+	seat_leave(p, detail);
+	// The other direction may be refreshing the flow at this moment, and a close must not be lost to that.
+	if (!flow_change(p, RANK_CLOSED, p->now + CLOSED_LIFETIME, with_phase(p, FLOW_CLOSED))) {
+		flow_lookup(p);
+		if (p->flow_state)
+			flow_change(p, RANK_CLOSED, p->now + CLOSED_LIFETIME, with_phase(p, FLOW_CLOSED));
+	}
+	return 0;
+}
+
+// Says what an inbound packet of a recorded flow counts as.
+static __always_inline void tcp_classify(struct packet *p)
+{
+	p->known = true;
+	if (likely(!awaits_proof(p)) || flow_is(p, FLOW_OUTBOUND))
+		return;
+
+	const struct flow_detail *detail = tcp_detail(p);
+
+	if (!detail || !proves_peer(p, detail))
+		p->known = false;
+	else if (flow_phase(p) == FLOW_HALF_OPEN)
+		p->counted |= COUNTED_CONCURRENT;
+}
+
+// A handshake needs a free seat. A connection that is adopted is open already, and takes one regardless.
+static __always_inline bool tcp_establish(struct packet *p, struct flow_detail *detail)
+{
+	bool inbound = !flow_is(p, FLOW_OUTBOUND), handshake = flow_phase(p) == FLOW_HALF_OPEN;
+
+	if (constants.concurrent && inbound && handshake &&
+	    !seat_take(p, detail,
+		       p->decision.verdict == VERDICT_PASS && !constants.observe ? CHARGE_SPEND : CHARGE_FORCE))
+		return false;
+	detail->rule = p->decision.rule;
+	detail->peer_next = p->seq;
+	flow_change(p, RANK_PROVEN, p->now + tcp_lifetime(p, detail->rule) + REFRESH_INTERVAL,
+		    with_phase(p, FLOW_ESTABLISHED));
+	if (constants.ceilings && inbound)
+		prove(p);
+	return true;
+}
+
+// Extends an established connection's life, and moves its seat to this quarter and to the packet's rule.
+static __always_inline void tcp_keep_alive(struct packet *p, struct flow_detail *detail)
+{
+	if (!flow_is(p, FLOW_OUTBOUND) && !detail->host_fin) {
+		if (constants.concurrent && !seat_is_current(p, detail, rule_at(p->decision.rule)))
+			seat_take(p, detail, CHARGE_FORCE);
+		if (detail->rule != p->decision.rule)
+			detail->rule = p->decision.rule;
+	}
+	flow_refresh(p, RANK_PROVEN, tcp_lifetime(p, p->decision.rule));
+}
+
+static __always_inline void tcp_received_established(struct packet *p, struct flow_detail *detail)
+{
+	bool genuine = is_genuine(p, detail);
+
+	if (p->seq == detail->peer_next && p->payload < MAX_IN_FLIGHT)
+		detail->peer_next = seq_after(p);
+	if (genuine && p->tcp_flags & TCP_FIN)
+		detail->peer_fin = true;
+	if (genuine && (p->tcp_flags & TCP_RST || is_finished(detail))) {
+		tcp_close(p, detail);
+		return;
+	}
+	if (!(p->tcp_flags & (TCP_FIN | TCP_RST)) && (genuine || !is_synced(detail)))
+		tcp_keep_alive(p, detail);
+}
+
+// Applies an inbound packet that is about to be delivered. It fails if the handshake finds no seat after all.
+__global bool tcp_received(struct packet *p)
+{
+	if (!p)
+		return true;
+	if (flow_phase(p) == FLOW_ONE_SIDED) {
+		flow_refresh(p, flow_is(p, FLOW_OUTBOUND) ? RANK_PROVEN : RANK_ACTIVE,
+			     tcp_lifetime(p, p->decision.rule));
+		return true;
+	}
+
+	struct flow_detail *detail = tcp_detail(p);
+
+	if (!detail)
+		return true;
+	if (awaits_proof(p) && proves_peer(p, detail) && !tcp_establish(p, detail))
+		return false;
+	if (flow_phase(p) == FLOW_ESTABLISHED)
+		tcp_received_established(p, detail);
+	else if (p->tcp_flags & TCP_RST && flow_is(p, FLOW_OUTBOUND) && p->ack == detail->host_next)
+		tcp_close(p, detail); // the host's SYN was refused
+	return true;
+}
+
+// Where the answer may leave unseen, only the SYN can tell the rest of its connection from strays.
+static __always_inline void tcp_syn_received(struct packet *p)
+{
+	flow_lookup(p);
+	if (flow_phase(p) == FLOW_CLOSED) // or there is none
+		flow_open(p, RANK_UNPROVEN, HANDSHAKE_LIFETIME, FLOW_ONE_SIDED);
+}
+
+// Records that the host has sent this segment, and that the peer has yet to acknowledge it.
+static __always_inline void tcp_expect_proof(struct packet *p, __u32 note)
+{
+	struct flow_detail *detail = tcp_detail(p);
+
+	if (detail)
+		seat_leave(p, detail);
+	if (!flow_open(p, note & FLOW_OUTBOUND ? RANK_PROVEN : RANK_UNPROVEN, HANDSHAKE_LIFETIME,
+		       note | FLOW_DESCRIBED))
+		return;
+	detail = tcp_detail(p);
+	if (!detail)
+		return;
+	detail->since = p->seq + !!(p->tcp_flags & TCP_SYN);
+	detail->host_next = seq_after(p);
+	detail->peer_next = p->ack;
+	detail->host_fin = p->tcp_flags & TCP_FIN;
+}
+
+// The host also sends resets that say nothing about this connection: to forged packets, and for `reject`.
+// A handshake stays on record even so, or the peer's next try would get past `concurrent` as a stray.
+static __always_inline void tcp_reset_sent(struct packet *p, struct flow_detail *detail)
+{
+	if (flow_phase(p) == FLOW_ONE_SIDED)
+		flow_change(p, RANK_CLOSED, 0, FLOW_CLOSED);
+	if (!detail || flow_phase(p) != FLOW_ESTABLISHED)
+		return;
+	if (p->seq && (!is_synced(detail) || detail->host_next - p->seq < MAX_IN_FLIGHT))
+		tcp_close(p, detail);
+}
+
+static __always_inline void tcp_segment_sent(struct packet *p, struct flow_detail *detail)
+{
+	bool synced = is_synced(detail);
+
+	if (!synced || seq_before(detail->host_next, seq_after(p)))
+		detail->host_next = seq_after(p);
+	if (!synced || seq_before(detail->peer_next, p->ack))
+		detail->peer_next = p->ack;
+
+	if (p->tcp_flags & TCP_FIN) {
+		// The server is done with the connection, whether or not the peer ever says the same.
+		seat_leave(p, detail);
+		detail->host_fin = true;
+		if (is_finished(detail)) {
+			tcp_close(p, detail);
+			return;
+		}
+	}
+	if (flow_phase(p) == FLOW_ESTABLISHED)
+		flow_refresh(p, RANK_PROVEN, tcp_lifetime(p, detail->rule));
+}
+
+// Whether the host's SYN or SYN-ACK is one that the flow has seen already.
+static __always_inline bool is_repeated_syn(const struct packet *p, const struct flow_detail *detail)
+{
+	return detail && flow_phase(p) != FLOW_CLOSED && detail->host_next == seq_after(p);
+}
+
+static __always_inline void tcp_sent(struct packet *p)
+{
+	struct flow_detail *detail = tcp_detail(p);
+	__u32 expected;
+
+	if (p->tcp_flags & TCP_ACK && p->tcp_flags & (TCP_SYN | TCP_RST))
+		count_incident(INCIDENT_SYN_ANSWERED);
+
+	if (p->tcp_flags & TCP_RST) {
+		tcp_reset_sent(p, detail);
+		return;
+	}
+	if (p->tcp_flags & TCP_SYN) {
+		if (is_repeated_syn(p, detail)) {
+			if (flow_phase(p) == FLOW_HALF_OPEN)
+				flow_refresh(p, timed_rank(p->flow_state), HANDSHAKE_LIFETIME);
+			return;
+		}
+		expected = FLOW_HALF_OPEN | (is_syn(p) ? FLOW_OUTBOUND : 0);
+	} else if (!detail) {
+		expected = FLOW_UNCONFIRMED | (timed_note(p->flow_state) & FLOW_OUTBOUND);
+	} else if (flow_phase(p) != FLOW_CLOSED) {
+		tcp_segment_sent(p, detail);
+		return;
+	} else if (!is_finished(detail)) {
+		// The host has ignored the peer's reset, so the connection needs its seat again.
+		expected = FLOW_HALF_OPEN | (timed_note(p->flow_state) & FLOW_OUTBOUND);
+	} else {
+		return;
+	}
+	tcp_expect_proof(p, expected);
+}

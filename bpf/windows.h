@@ -1,0 +1,115 @@
+// Sliding windows, as counters for the current quarter of a window and the four before it.
+//
+// Those five cover a whole window at any moment, so no window ever holds more than its limit; and they cover
+// less than five quarters, so a sender at four fifths of the limit always fits.
+//
+// Each counter's word is stamped with its quarter, offset by the key's hash. Counters that are too old, or a
+// former tenant's, thus drop out of the sum with nobody clearing them.
+#pragma once
+
+#include "buckets.h"
+#include "timed.h"
+
+#define WINDOW_COUNT_BITS 31
+#define WINDOW_BYTE_BITS  42
+
+// A window's slot only tells eviction how much it knows.
+#define WINDOW_RANK_REFUSED ((TIMED_RANK_MAX + 1) / 2)
+
+struct window {
+	struct quarters *quarters;
+	__u64 stamp;   // of the current quarter, in the bits above a count
+	__u64 one;     // the lowest of those bits
+	__u64 current; // its place in the ring
+};
+
+static __always_inline struct window window_open(struct quarters *quarters, __u64 tag, __u64 clock, bool bytes)
+{
+	__u64 quarter = clock >> QUARTER_SHIFT, bits = bytes ? WINDOW_BYTE_BITS : WINDOW_COUNT_BITS;
+
+	return (struct window){
+		.quarters = quarters,
+		.stamp = (quarter + (tag >> TAG_HASH_SHIFT)) << bits,
+		.one = opaque(1ULL << bits),
+		.current = quarter % WINDOW_QUARTERS,
+	};
+}
+
+// A counter's count, if it is of this window or of the next quarter, which another core may have reached.
+static __always_inline __u64 window_count(struct window w, __u64 word)
+{
+	__u64 since_oldest = word - (w.stamp - (WINDOW_QUARTERS - 1) * w.one);
+
+	return (word & (w.one - 1)) * is_less(since_oldest >> 1, (WINDOW_QUARTERS + 1) * w.one >> 1);
+}
+
+static __always_inline __u64 window_sum(struct window w)
+{
+	__u64 sum = 0;
+
+#pragma unroll
+	for (int i = 0; i < WINDOW_QUARTERS; i++)
+		sum = opaque(sum + window_count(w, READ_ONCE(w.quarters->counts[i])));
+	return sum;
+}
+
+// Takes back what the current quarter has counted, but never more.
+static __always_inline void window_refund(struct window w, __u64 *counter, __u64 amount)
+{
+	if (READ_ONCE(*counter) - w.stamp - amount >= w.one - amount)
+		return;
+	if (__sync_fetch_and_add(counter, -amount) - w.stamp < amount)
+		__sync_fetch_and_add(counter, amount);
+}
+
+// Adds `cost` to a window that holds `used`, if that leaves it within `size`.
+static __always_inline bool window_charge(struct window w, __u64 used, __u64 size, __s64 cost, enum charge how)
+{
+	__u64 current = opaque(w.current);
+
+	if (current >= WINDOW_QUARTERS || (how != CHARGE_FORCE && used + cost > size))
+		return false;
+	if (how == CHARGE_PEEK)
+		return true;
+
+	__u64 *counter = &w.quarters->counts[current];
+
+	if (cost < 0) {
+		window_refund(w, counter, -cost);
+		return true;
+	}
+
+	__u64 word = READ_ONCE(*counter);
+
+	if (word - w.stamp >= w.one)
+		__sync_val_compare_and_swap(counter, word, w.stamp);
+
+	// Of cores that race for the last place, the addition picks one. The other quarters are read again after
+	// it, so that two cores on either side of a quarter's end cannot both miss each other.
+	__u64 before = window_count(w, __sync_fetch_and_add(counter, cost));
+
+#pragma unroll
+	for (int i = 0; i < WINDOW_QUARTERS; i++)
+		before = opaque(before + window_count(w, READ_ONCE(w.quarters->counts[i])) * is_less(0, i ^ current));
+	if (before + cost <= size || how == CHARGE_FORCE)
+		return true;
+	__sync_fetch_and_add(counter, -cost);
+	return false;
+}
+
+static __always_inline void window_note_refusal(struct slot *slot, __u64 now, __u64 span)
+{
+	__u64 state = READ_ONCE(slot->state), live = timed_live(slot, state, now);
+
+	if (!live)
+		slot_replace(slot, state, timed(WINDOW_RANK_REFUSED, now + span, 0));
+	else if (timed_rank(live) < WINDOW_RANK_REFUSED)
+		slot_replace(slot, state, state | timed(WINDOW_RANK_REFUSED, 0, 0));
+}
+
+static __always_inline void window_note_use(struct slot *slot, __u64 used, __u64 now, __u64 span)
+{
+	__u64 refused = timed_rank(timed_live(slot, READ_ONCE(slot->state), now)) & WINDOW_RANK_REFUSED;
+
+	timed_set(slot, timed(refused | smaller(used, WINDOW_RANK_REFUSED - 1), now + span, 0));
+}

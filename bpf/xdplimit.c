@@ -1,0 +1,192 @@
+// The entry points. Each adapts its hook's view of a packet to the one datapath.
+#include "control.h"
+#include "exports.h"
+#include "ingress.h"
+
+#include <linux/pkt_cls.h>
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+// Ethernet pads shorter frames to 60 bytes, and a VLAN tag may come on top.
+#define PADDED_FRAME 64
+
+// All the headers that anybody has reason to send.
+#define PULLED_BYTES 2048
+
+struct mac_addresses {
+	__u8 destination[ETH_ALEN];
+	__u8 source[ETH_ALEN];
+};
+
+// The reply keeps the frame's VLAN tags, and goes back to the neighbour that sent it.
+static __always_inline bool turn_around(struct mac_addresses *macs)
+{
+	struct mac_addresses was = *macs;
+
+	__builtin_memcpy(macs->destination, was.source, ETH_ALEN);
+	__builtin_memcpy(macs->source, was.destination, ETH_ALEN);
+	return !((was.destination[0] | was.source[0]) & 1); // never for a broadcast
+}
+
+// The padding that Ethernet needs stays.
+static __always_inline __u32 reset_frame_length(const struct packet *p, __u32 reset_length, __u32 frame_length)
+{
+	__u32 length = p->network_offset + reset_length;
+
+	return length < ETH_ZLEN && p->network_offset && frame_length >= ETH_ZLEN ? ETH_ZLEN : length;
+}
+
+__global bool xdp_rewrite_as_reset(struct xdp_md *ctx, const struct packet *p)
+{
+	struct mac_addresses macs = {};
+	union reset reset = {};
+	__u64 length = opaque(reset_build(p, &reset)), frame_length = bpf_xdp_get_buff_len(ctx);
+
+	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
+		return false;
+	return !bpf_xdp_load_bytes(ctx, 0, &macs, sizeof(macs)) && turn_around(&macs) &&
+	       !bpf_xdp_store_bytes(ctx, 0, &macs, sizeof(macs)) &&
+	       !bpf_xdp_store_bytes(ctx, p->network_offset, &reset, length) &&
+	       !bpf_xdp_adjust_tail(ctx, reset_frame_length(p, length, frame_length) - frame_length);
+}
+
+static __always_inline struct cursor xdp_start(struct xdp_md *ctx, struct packet *p, bool plain)
+{
+	const void *start = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+
+	*p = (struct packet){ .bytes = opaque(end - start), .segments = 1 };
+	return (struct cursor){ start, start, end, .plain = plain };
+}
+
+__global int xdp_parse_in_full(struct xdp_md *ctx, struct packet *p)
+{
+	if (!p)
+		return PARSED_MALFORMED;
+
+	struct cursor c = xdp_start(ctx, p, false);
+
+	return parse_inbound(&c, parse_ethernet(&c), p);
+}
+
+SEC("xdp.frags")
+int xdplimit_xdp(struct xdp_md *ctx)
+{
+	struct packet p;
+	struct cursor c = xdp_start(ctx, &p, true);
+	enum parsed parsed = parse_ip(&c, parse_ethernet(&c), &p, INCOMING);
+
+	if (unlikely(parsed != PARSED_IP))
+		parsed = xdp_parse_in_full(ctx, &p);
+
+	// Only a helper knows of further buffers. A frame that ends with its IP packet has none worth counting.
+	if (unlikely(p.claimed_bytes != p.bytes && (p.claimed_bytes > p.bytes || p.bytes > PADDED_FRAME)))
+		p.bytes = bpf_xdp_get_buff_len(ctx);
+
+	judge(ctx, &p, parsed);
+	if (wants_reset(&p) && xdp_rewrite_as_reset(ctx, &p))
+		p.decision.verdict = VERDICT_REJECT;
+	account(&p);
+
+	if (is_delivered(&p))
+		return XDP_PASS;
+	return p.decision.verdict == VERDICT_REJECT ? XDP_TX : XDP_DROP;
+}
+
+// Returns the ethertype, and leaves the cursor at the IP header.
+static __always_inline __be16 skb_start(struct __sk_buff *skb, struct packet *p, struct cursor *c)
+{
+	const void *start = (void *)(long)skb->data;
+
+	*c = (struct cursor){ start, start, (void *)(long)skb->data_end };
+	*p = (struct packet){ .bytes = skb->len, .segments = 1 };
+	return constants.raw_ip ? skb->protocol : parse_ethernet(c);
+}
+
+__global int parse_incoming(struct __sk_buff *skb, struct packet *p)
+{
+	struct cursor c;
+
+	return p ? parse_inbound(&c, skb_start(skb, p, &c), p) : PARSED_MALFORMED;
+}
+
+__global int parse_outgoing(struct __sk_buff *skb, struct packet *p)
+{
+	struct cursor c;
+
+	return p ? parse_ip(&c, skb_start(skb, p, &c), p, OUTGOING) : PARSED_MALFORMED;
+}
+
+// Pulling copies the packet, so it is only for headers that turn out not to be at hand.
+static __always_inline bool pull_headers(struct __sk_buff *skb)
+{
+	__u32 length = skb->len;
+
+	return !bpf_skb_pull_data(skb, length < PULLED_BYTES ? length : PULLED_BYTES);
+}
+
+// Charges a packet that GRO has merged as the packets that it was.
+static __always_inline void count_segments(const struct __sk_buff *skb, struct packet *p)
+{
+	if (skb->gso_segs <= 1)
+		return;
+	p->segments = skb->gso_segs;
+	p->bytes += (p->segments - 1) *
+		    (is_tcp(p) ? p->bytes - p->payload : p->transport_offset + sizeof(union transport_header));
+}
+
+__global bool skb_rewrite_as_reset(struct __sk_buff *skb, const struct packet *p)
+{
+	struct mac_addresses macs = {};
+	union reset reset = {};
+	__u64 length = opaque(reset_build(p, &reset));
+
+	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
+		return false;
+	if (!constants.raw_ip && (bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || !turn_around(&macs) ||
+				  bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0)))
+		return false;
+	return !bpf_skb_store_bytes(skb, p->network_offset, &reset, length, BPF_F_INVALIDATE_HASH) &&
+	       !bpf_skb_change_tail(skb, reset_frame_length(p, length, skb->len), 0);
+}
+
+// TC_ACT_UNSPEC, here and on egress, lets the next tc program run.
+SEC("tc")
+int xdplimit_in(struct __sk_buff *skb)
+{
+	struct packet p = {};
+	enum parsed parsed = parse_incoming(skb, &p);
+
+	if ((parsed == PARSED_MALFORMED || is_icmp_error(&p)) && pull_headers(skb))
+		parsed = parse_incoming(skb, &p);
+	count_segments(skb, &p);
+
+	judge(skb, &p, parsed);
+	if (wants_reset(&p) && skb_rewrite_as_reset(skb, &p))
+		p.decision.verdict = VERDICT_REJECT;
+	account(&p);
+
+	if (is_delivered(&p))
+		return TC_ACT_UNSPEC;
+	return p.decision.verdict == VERDICT_REJECT ? bpf_redirect(skb->ifindex, 0) : TC_ACT_SHOT;
+}
+
+// Only watches: it drops nothing.
+SEC("tc")
+int xdplimit_out(struct __sk_buff *skb)
+{
+	struct packet p = {};
+	enum parsed parsed = parse_outgoing(skb, &p);
+
+	if (parsed == PARSED_MALFORMED && pull_headers(skb))
+		parsed = parse_outgoing(skb, &p);
+	if (parsed != PARSED_IP || p.fragment == FRAGMENT_LATER)
+		return TC_ACT_UNSPEC;
+
+	p.now = clock_coarse();
+	flow_find(&p);
+	if (is_tcp(&p))
+		tcp_sent(&p);
+	else
+		datagram_sent(&p);
+	return TC_ACT_UNSPEC;
+}

@@ -1,0 +1,129 @@
+package maps
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// Commit puts the Datapath in force: it publishes its rates, and calls swap to put its programs on their hooks. If that
+// fails, the State is as before. Otherwise the caller closes the Datapath that was current.
+//
+// The order of the steps leaves a state that the next agent can adopt, wherever this one is killed.
+func (d *Datapath) Commit(swap func() error) error {
+	s := d.state
+	before, previous := s.registry.Load(), s.current
+
+	err := d.stage(before)
+	if err == nil {
+		s.current = d
+		err = s.publish(d.registry)
+	}
+	if err == nil {
+		err = swap()
+	}
+	if err != nil {
+		return errors.Join(err, d.rollBack(before, previous))
+	}
+
+	// The old programs have recorded more since the first pass. Nothing can be undone now, and what is missed heals.
+	_ = d.carrySlots()
+	d.retire(before)
+	return nil
+}
+
+// stage readies all that no running program can see.
+func (d *Datapath) stage(before *registry) error {
+	if err := d.carry(); err != nil {
+		return err
+	}
+	if d.constants.InjectedClock {
+		d.shared.first().InjectedNow = d.state.clock.injected.Load()
+	}
+
+	known := before.limitIDs()
+	if d.isNew(bpfobj.CMapPacers) {
+		clear(known)
+	}
+	for _, rule := range d.registry.Rules {
+		for _, limit := range rule.Limits {
+			if !known[limit.ID] {
+				startPacer(&d.pacers.items[limit.ID], d.state.paceFor(limit, rule), usesWindow(limit.Configured))
+			}
+		}
+		if before.rule(rule.Name) == nil {
+			if err := d.resetCounters(rule.Slot); err != nil {
+				return err
+			}
+		}
+	}
+
+	for pin, table := range d.created {
+		if err := d.state.pins.pin(pin, table); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *Datapath) isNew(table string) bool { return d.created[d.pinNames[table]] != nil }
+
+// publish makes a registry the State's, and brings each of its limits to its rate.
+func (s *State) publish(r *registry) error {
+	if err := s.pins.saveRegistry(r); err != nil {
+		return err
+	}
+	s.registry.Store(r)
+	for _, rule := range r.Rules {
+		for _, limit := range rule.Limits {
+			if err := s.retune(&s.current.pacers.items[limit.ID], s.paceFor(limit, rule)); err != nil {
+				return fmt.Errorf("set the rates of rule %s: %w", rule.Name, err)
+			}
+		}
+	}
+	return nil
+}
+
+func (d *Datapath) rollBack(before *registry, previous *Datapath) (err error) {
+	s := d.state
+	s.current = d // whose pacers are the old ones too, unless it has new ones that nobody uses
+	err = s.publish(before)
+	s.current, s.overrides = previous, overrideCensus{}
+	s.pins.sweep(before)
+	return err
+}
+
+// retire lets go of all that only the policy before needed.
+func (d *Datapath) retire(before *registry) {
+	s := d.state
+	d.committed = true
+
+	// A bucket of no size weighs nothing, so the slots of a limit that is gone are free.
+	if kept := d.registry.limitIDs(); !d.isNew(bpfobj.CMapPacers) {
+		for id := range before.limitIDs() {
+			if !kept[id] {
+				stopPacer(&d.pacers.items[id])
+			}
+		}
+	}
+
+	maps.Copy(s.tables, d.created)
+	for pin, table := range s.tables {
+		if !slices.Contains(d.registry.Tables, pin) {
+			table.Close()
+			delete(s.tables, pin)
+		}
+	}
+	s.pins.sweep(d.registry)
+	if s.lists != d.lists {
+		_ = s.lists.close()
+	}
+	if s.columns != d.columns {
+		_ = s.columns.close()
+	}
+	s.lists, s.columns = d.lists, d.columns
+	s.autoBans.forget()
+}

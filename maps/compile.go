@@ -1,0 +1,181 @@
+package maps
+
+import (
+	"slices"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+var (
+	countedBits = map[policy.Counted]bpfobj.CCounted{
+		policy.Connections: bpfobj.CCountedCOUNTED_CONNECTIONS,
+		policy.Packets:     bpfobj.CCountedCOUNTED_PACKETS,
+		policy.Bytes:       bpfobj.CCountedCOUNTED_BYTES,
+		policy.Strays:      bpfobj.CCountedCOUNTED_STRAYS,
+		policy.Concurrent:  bpfobj.CCountedCOUNTED_CONCURRENT,
+	}
+	limitKeys = map[policy.Per]bpfobj.CLimitKey{
+		policy.PerFlow:        bpfobj.CLimitKeyKEY_FLOW,
+		policy.PerSource:      bpfobj.CLimitKeyKEY_REMOTE,
+		policy.PerSubnet:      bpfobj.CLimitKeyKEY_REMOTE,
+		policy.PerDestination: bpfobj.CLimitKeyKEY_LOCAL,
+		policy.PerRule:        bpfobj.CLimitKeyKEY_NONE,
+	}
+	actions = map[policy.Action]bpfobj.CAction{
+		policy.Pass:   bpfobj.CActionACTION_PASS,
+		policy.Drop:   bpfobj.CActionACTION_DROP,
+		policy.Reject: bpfobj.CActionACTION_REJECT,
+	}
+)
+
+// compileRules writes the rules into their slots.
+func compileRules(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
+	out.DefaultMasks = masksOf(defaultSource)
+	for length := range out.PrefixMasks {
+		out.PrefixMasks[length] = maskOf(length)
+	}
+
+	none := &out.Rules[bpfobj.CRuleLayoutNO_RULE]
+	none.IdleTcp, none.IdleOther = uint64(policy.DefaultIdleTCP), uint64(policy.DefaultIdleOther)
+	for _, limit := range r.Rules[0].Limits {
+		none.Limits[limit.Position] = compileLimit(limit)
+	}
+	for i, rule := range p.Rules {
+		entry := r.Rules[i+1]
+		out.Rules[entry.Slot] = compileRule(rule, entry)
+	}
+	compileBans(out, p, r)
+}
+
+func compileRule(rule policy.Rule, entry ruleEntry) bpfobj.CRule {
+	out := bpfobj.CRule{
+		Action: actions[rule.Action], Limited: len(rule.Limits) > 0, Seating: entry.Seating,
+		IdleTcp: uint64(rule.IdleTCP), IdleOther: uint64(rule.IdleOther),
+	}
+	var enforced, observed []limitEntry
+	for _, limit := range slices.SortedFunc(slices.Values(entry.Limits), func(a, b limitEntry) int { return a.Position - b.Position }) {
+		if limit.Configured.Observe {
+			observed = append(observed, limit)
+		} else {
+			enforced = append(enforced, limit)
+		}
+	}
+	out.Enforced = compileStage(&out, enforced, 0)
+	out.Observed = compileStage(&out, observed, out.Enforced.End)
+	return out
+}
+
+// compileStage writes the limits into the rule, from index first on.
+func compileStage(rule *bpfobj.CRule, limits []limitEntry, first uint8) bpfobj.CStage {
+	stage := bpfobj.CStage{First: first, OwnEnd: first, End: first}
+	tier := first
+	for i, entry := range limits {
+		if limit := entry.Configured; i > 0 && !limit.Own() && limit.Per != limits[i-1].Configured.Per {
+			tier = stage.End
+		}
+		limit := compileLimit(entry)
+		limit.Tier = tier
+		rule.Limits[stage.End] = limit
+		stage.Counts |= uint8(limit.Counts)
+		stage.End++
+		if limit.Own {
+			stage.OwnEnd = stage.End
+		}
+	}
+	return stage
+}
+
+func compileLimit(entry limitEntry) bpfobj.CLimit {
+	limit := entry.Configured
+	return bpfobj.CLimit{
+		Masks: masksOf(limit.Prefix), Salt: entry.Salt, Id: uint16(entry.ID), Column: uint8(entry.Column),
+		Counts: countedBits[limit.Counts], Key: limitKeys[limit.Per], Window: usesWindow(limit), Own: limit.Own(),
+	}
+}
+
+// compileBans gives each stage the salts of the bans that it has to look for.
+func compileBans(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
+	observing := p.Mode == policy.Observe
+	var hostLimits []policy.Limit
+	for i, rule := range p.Rules {
+		if rule.Ban == nil {
+			continue
+		}
+		compiled := &out.Rules[r.Rules[i+1].Slot]
+		compiled.Ban = bpfobj.CBanTerms{
+			Masks: masksOf(bannedPrefix(rule.Limits)), After: uint32(rule.Ban.After), Within: uint64(rule.Ban.Within),
+			Length: uint64(rule.Ban.For), Longest: uint64(rule.Ban.Max), Host: rule.Ban.Scope == policy.ScopeHost,
+		}
+		compiled.Enforced.BanSalt = r.banSalt(rule.Name, false, observing)
+		if compiled.Observed.OwnEnd > compiled.Observed.First {
+			compiled.Observed.BanSalt = r.banSalt(rule.Name, true, observing)
+		}
+		if compiled.Ban.Host {
+			hostLimits = append(hostLimits, rule.Limits...)
+		}
+	}
+
+	out.HostBanMasks = masksOf(bannedPrefix(hostLimits))
+	rehearsed := slices.ContainsFunc(hostLimits, func(l policy.Limit) bool { return l.Observe && l.Own() })
+	for _, entry := range r.Rules {
+		compiled := &out.Rules[entry.Slot]
+		compiled.Enforced.Observed, compiled.Observed.Observed = observing, true
+		if len(hostLimits) > 0 {
+			compiled.Enforced.HostBanSalt = r.banSalt("", false, observing)
+		}
+		if rehearsed {
+			compiled.Observed.HostBanSalt = r.banSalt("", true, observing)
+		}
+	}
+}
+
+// bannedPrefix is the narrowest source that the limits know, so that a ban hits no neighbour who has a limit of its own.
+func bannedPrefix(limits []policy.Limit) policy.PrefixLengths {
+	var longest *policy.PrefixLengths
+	for _, limit := range limits {
+		if limit.Per != policy.PerSource {
+			continue
+		}
+		if longest == nil {
+			longest = &limit.Prefix
+		}
+		longest.IPv4, longest.IPv6 = max(longest.IPv4, limit.Prefix.IPv4), max(longest.IPv6, limit.Prefix.IPv6)
+	}
+	if longest == nil {
+		return defaultSource
+	}
+	return *longest
+}
+
+// featuresOf turns on the code that the policy needs. The verifier removes the rest.
+func featuresOf(p *policy.Policy) bpfobj.CLoadConstants {
+	f := bpfobj.CLoadConstants{
+		RuleWords:   uint8((len(p.Rules) + 63) / 64),
+		SourceLists: p.Allow != nil || p.Block != nil,
+		Observe:     p.Mode == policy.Observe,
+	}
+	for _, rule := range p.Rules {
+		f.Ports = f.Ports || len(rule.Match.Ports) > 0
+		f.SourcePorts = f.SourcePorts || len(rule.Match.SourcePorts) > 0
+		f.SourceLists = f.SourceLists || len(rule.Match.From) > 0
+		f.DestinationLists = f.DestinationLists || len(rule.Match.To) > 0
+		f.SeveralLimits = f.SeveralLimits || len(rule.Limits) > 1
+		f.AutoBans = f.AutoBans || rule.Ban != nil
+		f.Reject = f.Reject || rule.Action == policy.Reject
+		for _, limit := range rule.Limits {
+			addLimitFeatures(&f, limit)
+		}
+	}
+	f.OtherKeys = f.OtherKeys || f.Reject // for the cap on all resets
+	return f
+}
+
+func addLimitFeatures(f *bpfobj.CLoadConstants, limit policy.Limit) {
+	f.OtherKeys = f.OtherKeys || limitKeys[limit.Per] != bpfobj.CLimitKeyKEY_REMOTE
+	f.Ceilings = f.Ceilings || limit.Per == policy.PerRule && !usesWindow(limit)
+	f.Windows = f.Windows || usesWindow(limit)
+	f.Concurrent = f.Concurrent || limit.Counts == policy.Concurrent
+	f.Strays = f.Strays || limit.Counts == policy.Strays
+	f.Rehearsals = f.Rehearsals || limit.Observe
+}

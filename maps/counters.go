@@ -1,0 +1,102 @@
+package maps
+
+import (
+	"fmt"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// Counter is how many packets got one verdict for one reason under one rule. It lives as long as the rule's name.
+type Counter struct {
+	Rule           string // empty for packets that no rule decided
+	Verdict        Verdict
+	Reason         Reason
+	Packets, Bytes uint64
+}
+
+// Counters adds up the cores' counters, and returns those that are not zero.
+func (s *State) Counters() ([]Counter, error) {
+	var counters []Counter
+	err := s.eachRuleCounters(func(rule string, sum *bpfobj.CRuleCounters) {
+		for verdict, tallies := range sum.Tallies {
+			for reason, tally := range tallies {
+				if tally.Packets > 0 {
+					counters = append(counters, Counter{rule, verdicts[verdict], reasons[reason], tally.Packets, tally.Bytes})
+				}
+			}
+		}
+	})
+	return counters, err
+}
+
+func (s *State) eachRuleCounters(visit func(rule string, sum *bpfobj.CRuleCounters)) error {
+	perCore := make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())
+	for _, rule := range s.registry.Load().Rules {
+		if err := s.current.maps[bpfobj.CMapCounters].Lookup(uint32(rule.Slot), perCore); err != nil {
+			return fmt.Errorf("read the counters: %w", err)
+		}
+		var sum bpfobj.CRuleCounters
+		for i := range perCore {
+			sum.SynsPassed += perCore[i].SynsPassed
+			for verdict := range sum.Tallies {
+				for reason, tally := range perCore[i].Tallies[verdict] {
+					sum.Tallies[verdict][reason].Packets += tally.Packets
+					sum.Tallies[verdict][reason].Bytes += tally.Bytes
+				}
+			}
+		}
+		visit(rule.Name, &sum)
+	}
+	return nil
+}
+
+func (d *Datapath) resetCounters(slot int) error {
+	if err := d.maps[bpfobj.CMapCounters].Put(uint32(slot), make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())); err != nil {
+		return fmt.Errorf("reset the counters of a new rule: %w", err)
+	}
+	return nil
+}
+
+// Health counts what befalls the datapath itself.
+type Health struct {
+	// If SYNs pass and none is answered, replies may be leaving by an interface that is not watched.
+	SYNsPassed, SYNsAnswered uint64
+	// Entries that made room for a newcomer before their time.
+	SourceEvictions, FlowEvictions uint64
+	// Automatic bans that were placed, and that found no room.
+	AutoBans, AutoBansWithoutRoom uint64
+	LostEvents                    uint64
+}
+
+// Health adds up the cores' counts.
+func (s *State) Health() (Health, error) {
+	var h Health
+	for incident, sum := range map[bpfobj.CIncident]*uint64{
+		bpfobj.CIncidentINCIDENT_SYN_ANSWERED:     &h.SYNsAnswered,
+		bpfobj.CIncidentINCIDENT_SOURCE_EVICTED:   &h.SourceEvictions,
+		bpfobj.CIncidentINCIDENT_FLOW_EVICTED:     &h.FlowEvictions,
+		bpfobj.CIncidentINCIDENT_AUTO_BAN:         &h.AutoBans,
+		bpfobj.CIncidentINCIDENT_AUTO_BAN_NO_ROOM: &h.AutoBansWithoutRoom,
+		bpfobj.CIncidentINCIDENT_EVENT_LOST:       &h.LostEvents,
+	} {
+		var err error
+		if *sum, err = s.incidents(incident); err != nil {
+			return Health{}, err
+		}
+	}
+	err := s.eachRuleCounters(func(_ string, sum *bpfobj.CRuleCounters) { h.SYNsPassed += sum.SynsPassed })
+	return h, err
+}
+
+func (s *State) incidents(incident bpfobj.CIncident) (sum uint64, err error) {
+	var perCore []uint64
+	if err := s.current.maps[bpfobj.CMapIncidents].Lookup(incident, &perCore); err != nil {
+		return 0, fmt.Errorf("read the incidents: %w", err)
+	}
+	for _, count := range perCore {
+		sum += count
+	}
+	return sum, nil
+}

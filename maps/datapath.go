@@ -1,0 +1,164 @@
+package maps
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// Datapath is one policy, compiled against a State's tables.
+type Datapath struct {
+	state     *State
+	registry  *registry // as prepared; once committed, the State's is the current one
+	object    *ebpf.CollectionSpec
+	constants bpfobj.CLoadConstants
+
+	maps     map[string]*ebpf.Map // all that its programs use, by their names in the object
+	pinNames map[string]string    // of those that outlive it
+	created  map[string]*ebpf.Map // those of them that the State does not have yet, by pin name
+	private  []*ebpf.Map
+	lists    *compiledLists
+	columns  *columnIndex
+
+	policy view[bpfobj.CCompiledPolicy]
+	shared view[bpfobj.CSharedState]
+	pacers view[bpfobj.CPacer]
+	trace  view[bpfobj.CPacketTrace]
+
+	programs  map[variant]*ebpf.Program
+	hooked    bool // a program has been handed out for attaching
+	committed bool
+}
+
+// Prepare compiles a policy. sets has the addresses of each of p.Lists. Nothing that is in force changes until Commit,
+// and the State must not be changed in between. The caller closes the Datapath.
+func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error) {
+	d := &Datapath{
+		state: s, registry: s.registry.Load().succeed(p), object: s.object.Copy(), constants: featuresOf(p),
+		maps: map[string]*ebpf.Map{}, pinNames: map[string]string{}, created: map[string]*ebpf.Map{},
+		programs: map[variant]*ebpf.Program{},
+	}
+	c := &d.constants
+	c.Seeds, c.CoarseEpoch, c.FineEpoch, c.TickNs = d.registry.Seeds, s.clock.epoch.Coarse, s.clock.epoch.Fine, uint64(s.clock.tick)
+	c.SourceSets, c.FlowSets = setsFor(p.Capacity.Sources), setsFor(p.Capacity.Flows)
+	c.InjectedClock = s.clock.program == nil
+	c.Traced = c.InjectedClock
+
+	if err := d.build(p, sets); err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *Datapath) build(p *policy.Policy, sets []*addrset.Set) (err error) {
+	columns := columnsOf(d.registry, d.constants)
+	if err := d.openTables(tableSpecs(d.object, p.Capacity, columns)); err != nil {
+		return err
+	}
+	if d.columns, err = d.indexColumns(columns); err != nil {
+		return err
+	}
+	d.maps[bpfobj.CMapColumns], d.maps[bpfobj.CMapColumnExtras] = d.columns.slots, d.columns.extras
+
+	if d.lists, err = d.state.listsFor(sets); err != nil {
+		return err
+	}
+	if err := d.lists.table.Bind(d.object, d.maps); err != nil {
+		return err
+	}
+	if err := d.writePolicy(p); err != nil {
+		return err
+	}
+	if d.shared, err = openView[bpfobj.CSharedState](d.maps[sharedSection]); err != nil {
+		return err
+	}
+	if d.pacers, err = openView[bpfobj.CPacer](d.maps[bpfobj.CMapPacers]); err != nil {
+		return err
+	}
+	d.trace, err = privateArray[bpfobj.CPacketTrace](d, traceSection, 1)
+	return err
+}
+
+// openTables takes each table from the State, or creates it.
+func (d *Datapath) openTables(specs []tableSpec) error {
+	d.registry.Tables = nil
+	for _, spec := range specs {
+		pin, err := spec.pinName(d.state.object.Types)
+		if err != nil {
+			return err
+		}
+		table := d.state.tables[pin]
+		if table == nil {
+			if table, err = ebpf.NewMap(spec.ebpf); err != nil {
+				return fmt.Errorf("create the table %s: %w", spec.ebpf.Name, err)
+			}
+			d.created[pin] = table
+		}
+		d.maps[spec.name], d.pinNames[spec.name] = table, pin
+		d.registry.Tables = append(d.registry.Tables, pin)
+	}
+	return nil
+}
+
+func (d *Datapath) writePolicy(p *policy.Policy) (err error) {
+	if d.policy, err = privateArray[bpfobj.CCompiledPolicy](d, policySection, 1); err != nil {
+		return err
+	}
+	compileRules(d.policy.first(), p, d.registry)
+	match := compileMatches(d.policy.first(), p, d.registry, d.lists.table.Classes())
+	return errors.Join(
+		writeArray(d, bpfobj.CMapPortMasks, match.ports),
+		writeArray(d, bpfobj.CMapSourcePortMasks, match.sourcePorts),
+		writeArray(d, bpfobj.CMapListClasses, match.classes),
+	)
+}
+
+// privateArray creates an array that lives as long as the Datapath's programs.
+func privateArray[T any](d *Datapath, name string, entries int) (view[T], error) {
+	array, err := ebpf.NewMap(arraySpec(name, sizeOf[T](), uint32(entries)))
+	if err != nil {
+		return view[T]{}, fmt.Errorf("create %s: %w", name, err)
+	}
+	d.maps[name], d.private = array, append(d.private, array)
+	return openView[T](array)
+}
+
+func writeArray[T any](d *Datapath, name string, items []T) error {
+	v, err := privateArray[T](d, name, len(items))
+	copy(v.items, items)
+	v.close()
+	return err
+}
+
+// Close releases the Datapath. Programs that are attached keep running.
+func (d *Datapath) Close() error {
+	var err error
+	for _, program := range d.programs {
+		err = errors.Join(err, program.Close())
+	}
+	for _, array := range d.private {
+		err = errors.Join(err, array.Close())
+	}
+	if !d.committed {
+		for _, table := range d.created {
+			err = errors.Join(err, table.Close())
+		}
+		if d.lists != d.state.lists {
+			err = errors.Join(err, d.lists.close())
+		}
+		if d.columns != d.state.columns {
+			err = errors.Join(err, d.columns.close())
+		}
+	}
+	d.policy.close()
+	d.shared.close()
+	d.pacers.close()
+	d.trace.close()
+	return err
+}

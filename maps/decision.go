@@ -1,0 +1,86 @@
+package maps
+
+import (
+	"slices"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// Verdict is what became of a packet.
+type Verdict string
+
+// The verdicts.
+const (
+	Pass      Verdict = "pass"
+	Drop      Verdict = "drop"
+	Reject    Verdict = "reject"     // dropped, and answered with a reset
+	WouldDrop Verdict = "would_drop" // passed, where enforcing would have dropped it
+)
+
+// Reason is why a packet got its verdict.
+type Reason string
+
+// The reasons.
+const (
+	ReasonUpkeep         Reason = "upkeep"
+	ReasonAllow          Reason = "allow"
+	ReasonReply          Reason = "reply"
+	ReasonNoRule         Reason = "no_rule"
+	ReasonRule           Reason = "rule" // the action of a rule without limits
+	ReasonWithinLimits   Reason = "within_limits"
+	ReasonNotCounted     Reason = "not_counted" // by any of its rule's limits, as a packet of an open connection
+	ReasonTableFull      Reason = "table_full"
+	ReasonOrphanFragment Reason = "orphan_fragment"
+	ReasonMalformed      Reason = "malformed"
+	ReasonBan            Reason = "ban"
+	ReasonBlock          Reason = "block"
+	ReasonAutoBan        Reason = "auto_ban"
+	ReasonSourceLimit    Reason = "source_limit" // per source or flow
+	ReasonWiderLimit     Reason = "wider_limit"
+)
+
+var verdicts = [bpfobj.CVerdictVERDICTS]Verdict{
+	bpfobj.CVerdictVERDICT_PASS:       Pass,
+	bpfobj.CVerdictVERDICT_DROP:       Drop,
+	bpfobj.CVerdictVERDICT_REJECT:     Reject,
+	bpfobj.CVerdictVERDICT_WOULD_DROP: WouldDrop,
+}
+
+var reasons = [bpfobj.CReasonREASONS]Reason{
+	bpfobj.CReasonREASON_UPKEEP:          ReasonUpkeep,
+	bpfobj.CReasonREASON_ALLOW:           ReasonAllow,
+	bpfobj.CReasonREASON_REPLY:           ReasonReply,
+	bpfobj.CReasonREASON_NO_RULE:         ReasonNoRule,
+	bpfobj.CReasonREASON_RULE:            ReasonRule,
+	bpfobj.CReasonREASON_WITHIN_LIMITS:   ReasonWithinLimits,
+	bpfobj.CReasonREASON_NOT_COUNTED:     ReasonNotCounted,
+	bpfobj.CReasonREASON_TABLE_FULL:      ReasonTableFull,
+	bpfobj.CReasonREASON_ORPHAN_FRAGMENT: ReasonOrphanFragment,
+	bpfobj.CReasonREASON_MALFORMED:       ReasonMalformed,
+	bpfobj.CReasonREASON_BAN:             ReasonBan,
+	bpfobj.CReasonREASON_BLOCK:           ReasonBlock,
+	bpfobj.CReasonREASON_AUTO_BAN:        ReasonAutoBan,
+	bpfobj.CReasonREASON_SOURCE_LIMIT:    ReasonSourceLimit,
+	bpfobj.CReasonREASON_WIDER_LIMIT:     ReasonWiderLimit,
+}
+
+// Decision is what the datapath made of one packet.
+type Decision struct {
+	Verdict Verdict
+	Reason  Reason
+	Rule    string // empty if none decided
+	Limit   int    // the number of the rule's limit that refused it, from 1, or zero
+}
+
+func (r *registry) decision(d bpfobj.CDecision) Decision {
+	decision := Decision{Verdict: verdicts[d.Verdict], Reason: reasons[d.Reason]}
+	rule := r.ruleAt(d.Rule)
+	if rule == nil {
+		return decision
+	}
+	decision.Rule = rule.Name
+	if decision.Reason == ReasonSourceLimit || decision.Reason == ReasonWiderLimit {
+		decision.Limit = 1 + slices.IndexFunc(rule.Limits, func(l limitEntry) bool { return l.Position == int(d.Limit) })
+	}
+	return decision
+}

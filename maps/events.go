@@ -1,0 +1,71 @@
+package maps
+
+import (
+	"encoding/binary"
+	"fmt"
+	"time"
+
+	"github.com/cilium/ebpf/ringbuf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// EventKind says what an Event reports.
+type EventKind string
+
+// The kinds of events.
+const (
+	EventRefusal     EventKind = "refusal"
+	EventAutoBan     EventKind = "auto_ban"
+	EventObservedBan EventKind = "observed_ban" // one that enforcing would have made
+)
+
+var eventKinds = [...]EventKind{
+	bpfobj.CEventKindEVENT_REFUSAL:      EventRefusal,
+	bpfobj.CEventKindEVENT_AUTO_BAN:     EventAutoBan,
+	bpfobj.CEventKindEVENT_OBSERVED_BAN: EventObservedBan,
+}
+
+// Event is a packet that was refused, or that earned its source a ban.
+type Event struct {
+	Kind EventKind
+	Connection
+	Decision
+	Time    time.Duration // on the datapath's clock
+	Skipped uint64        // refusals that the kernel's sampling left out before this one
+	BanFor  time.Duration
+}
+
+// EventReader reads the kernel's events. A State should have only one, which outlives its Datapaths.
+type EventReader struct {
+	state  *State
+	ring   *ringbuf.Reader
+	record ringbuf.Record
+}
+
+// Events starts to read events, beginning with those that nobody has read yet.
+func (s *State) Events() (*EventReader, error) {
+	ring, err := ringbuf.NewReader(s.current.maps[bpfobj.CMapEvents])
+	if err != nil {
+		return nil, fmt.Errorf("open the events: %w", err)
+	}
+	return &EventReader{state: s, ring: ring}, nil
+}
+
+// Read waits for the next event. It may run beside any method of the State. After Close it gives os.ErrClosed.
+func (r *EventReader) Read() (Event, error) {
+	if err := r.ring.ReadInto(&r.record); err != nil {
+		return Event{}, fmt.Errorf("read an event: %w", err)
+	}
+	var raw bpfobj.CEvent
+	if _, err := binary.Decode(r.record.RawSample, binary.NativeEndian, &raw); err != nil {
+		return Event{}, fmt.Errorf("decode an event: %w", err)
+	}
+	return Event{
+		Kind: eventKinds[raw.Kind], Connection: fromTuple(raw.Tuple), Decision: r.state.registry.Load().decision(raw.Decision),
+		Time: time.Duration(raw.Time), Skipped: raw.Skipped, BanFor: time.Duration(raw.BanLength),
+	}, nil
+}
+
+// Close ends a waiting Read.
+func (r *EventReader) Close() error { return r.ring.Close() }

@@ -1,0 +1,212 @@
+package maps
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+const (
+	ruleSlots = int(bpfobj.CRuleLayoutRULE_SLOTS)
+	// Two policies at their largest have ids during a reload. Zero is nobody's.
+	limitIDs = 1 + 2*policy.MaxRules*policy.MaxLimitsPerRule + len(builtinLimits)
+)
+
+// builtinLimits cap what the datapath lets through, or sends, on its own account.
+var builtinLimits = [...]policy.Limit{
+	bpfobj.CBuiltinLimitBUILTIN_UPKEEP:        builtin(policy.PerSource, 50, 100),
+	bpfobj.CBuiltinLimitBUILTIN_ORPHANS:       builtin(policy.PerSource, 100, 200),
+	bpfobj.CBuiltinLimitBUILTIN_SOURCE_RESETS: builtin(policy.PerSource, 50, 100),
+	bpfobj.CBuiltinLimitBUILTIN_ALL_RESETS:    builtin(policy.PerRule, 2000, 2000),
+}
+
+func builtin(per policy.Per, perSecond, burst uint64) policy.Limit {
+	return policy.Limit{
+		Counts: policy.Packets, Per: per, Prefix: defaultSource, Algorithm: policy.TokenBucket,
+		Rate: policy.Rate{Count: perSecond, Period: time.Second}, Burst: burst,
+	}
+}
+
+// succession works out the registry for a new policy. A rule is the same as before if it has the same name, and a limit
+// if it counts the same thing in the same way under the same rule. Rates and order do not matter.
+type succession struct {
+	next       *registry
+	takenSlots map[int]bool
+	takenIDs   map[int]bool
+}
+
+func (r *registry) succeed(p *policy.Policy) *registry {
+	s := succession{next: r.clone(), takenSlots: map[int]bool{}, takenIDs: r.limitIDs()}
+	for _, rule := range r.Rules {
+		s.takenSlots[rule.Slot] = true
+	}
+
+	s.next.Rules = []ruleEntry{s.builtins(r.rule(""))}
+	for _, rule := range p.Rules {
+		s.next.Rules = append(s.next.Rules, s.rule(rule, r.rule(rule.Name), p.Mode == policy.Observe))
+	}
+	return s.next
+}
+
+// builtins all share the first column: few sources ever meet one.
+func (s *succession) builtins(before *ruleEntry) ruleEntry {
+	var entry ruleEntry
+	for i, limit := range builtinLimits {
+		next := limitEntry{Position: i, Configured: limit}
+		if before != nil && i < len(before.Limits) {
+			next.ID, next.Salt = before.Limits[i].ID, before.Limits[i].Salt
+		} else {
+			s.identify(&next)
+		}
+		entry.Limits = append(entry.Limits, next)
+	}
+	return entry
+}
+
+func (s *succession) rule(rule policy.Rule, before *ruleEntry, observing bool) ruleEntry {
+	if before == nil {
+		before = &ruleEntry{Slot: takeNext(&s.next.LastSlot, ruleSlots, s.takenSlots)}
+	}
+	entry := ruleEntry{Name: rule.Name, Slot: before.Slot, Idle: rule.IdleTCP}
+	ancestors := pairLimits(rule.Limits, before.Limits)
+
+	// A connection has a seat in all of its rule's `concurrent` limits or in none. So if they change, all start afresh.
+	sameSeats := before.Idle == rule.IdleTCP && sameConcurrent(rule.Limits, ancestors, before.Limits)
+	if sameSeats {
+		entry.Seating = before.Seating
+	}
+
+	for i, limit := range rule.Limits {
+		next := limitEntry{Configured: limit, Observed: limit.Observe || observing, Column: -1}
+		if old := ancestors[i]; old != nil {
+			next.Column = old.Column
+			if old.Override != nil && sameAmounts(old.Configured, limit) {
+				next.Override = withAmounts(limit, *old.Override)
+			}
+			// Debts that were only observed are not enforced. Open connections are open either way.
+			if limit.Counts == policy.Concurrent && sameSeats || limit.Counts != policy.Concurrent && (next.Observed || !old.Observed) {
+				next.ID, next.Salt = old.ID, old.Salt
+			}
+		}
+		if next.ID == 0 {
+			s.identify(&next)
+		}
+		if limit.Counts == policy.Concurrent && entry.Seating == 0 {
+			s.next.LastSeating++
+			entry.Seating = s.next.LastSeating
+		}
+		entry.Limits = append(entry.Limits, next)
+	}
+	assignColumns(entry.Limits)
+	assignPositions(entry.Limits)
+	return entry
+}
+
+func (s *succession) identify(limit *limitEntry) {
+	limit.ID, limit.Salt = takeNext(&s.next.LastID, limitIDs, s.takenIDs), rand.Uint64()
+}
+
+// takeNext takes the first free number after *last, going round from 1 to below end.
+func takeNext(last *int, end int, taken map[int]bool) int {
+	for {
+		*last = *last%(end-1) + 1
+		if !taken[*last] {
+			taken[*last] = true
+			return *last
+		}
+	}
+}
+
+func sameKind(a, b policy.Limit) bool {
+	return a.Counts == b.Counts && a.Per == b.Per && a.Prefix == b.Prefix && a.Algorithm == b.Algorithm
+}
+
+func sameAmounts(a, b policy.Limit) bool { return a.Rate == b.Rate && a.Burst == b.Burst }
+
+func withAmounts(limit, amounts policy.Limit) *policy.Limit {
+	limit.Rate, limit.Burst = amounts.Rate, amounts.Burst
+	return &limit
+}
+
+// pairLimits finds each limit's ancestor, or nil. Among several of one kind, the most alike pair up first.
+func pairLimits(limits []policy.Limit, before []limitEntry) []*limitEntry {
+	ancestors := make([]*limitEntry, len(limits))
+	for _, alike := range []func(a, b policy.Limit) bool{
+		func(a, b policy.Limit) bool { return a == b },
+		sameAmounts,
+		func(a, b policy.Limit) bool { return a.Observe == b.Observe && a.Rate.Period == b.Rate.Period },
+		func(a, b policy.Limit) bool { return a.Observe == b.Observe },
+		sameKind,
+	} {
+		for i, limit := range limits {
+			for j := range before {
+				old := &before[j]
+				if ancestors[i] == nil && !slices.Contains(ancestors, old) && sameKind(limit, old.Configured) && alike(limit, old.Configured) {
+					ancestors[i] = old
+				}
+			}
+		}
+	}
+	return ancestors
+}
+
+func sameConcurrent(limits []policy.Limit, ancestors []*limitEntry, before []limitEntry) bool {
+	for i, limit := range limits {
+		if limit.Counts == policy.Concurrent && ancestors[i] == nil {
+			return false
+		}
+	}
+	for i := range before {
+		if before[i].Configured.Counts == policy.Concurrent && !slices.Contains(ancestors, &before[i]) {
+			return false
+		}
+	}
+	return true
+}
+
+func usesWindow(l policy.Limit) bool {
+	return l.Algorithm == policy.SlidingWindow || l.Counts == policy.Concurrent
+}
+
+// assignColumns gives each new limit with keys the lowest column of its kind that its rule leaves free.
+func assignColumns(limits []limitEntry) {
+	for i := range limits {
+		limit := &limits[i]
+		if limit.Column >= 0 || limit.Configured.Per == policy.PerRule {
+			continue
+		}
+		column := int(bpfobj.CColumnCOLUMN_BUCKETS)
+		if usesWindow(limit.Configured) {
+			column = int(bpfobj.CColumnCOLUMN_WINDOWS)
+		}
+		for slices.ContainsFunc(limits, func(other limitEntry) bool { return other.Column == column }) {
+			column++
+		}
+		limit.Column = column
+	}
+}
+
+var narrowestFirst = []policy.Per{policy.PerFlow, policy.PerSource, policy.PerSubnet, policy.PerDestination, policy.PerRule}
+
+// assignPositions puts the enforced limits before the observed ones, each from the narrowest to the widest.
+func assignPositions(limits []limitEntry) {
+	rank := func(l *limitEntry) int {
+		r := slices.Index(narrowestFirst, l.Configured.Per)
+		if l.Configured.Observe {
+			r += len(narrowestFirst)
+		}
+		return r
+	}
+	order := make([]*limitEntry, len(limits))
+	for i := range limits {
+		order[i] = &limits[i]
+	}
+	slices.SortStableFunc(order, func(a, b *limitEntry) int { return cmp.Compare(rank(a), rank(b)) })
+	for position, limit := range order {
+		limit.Position = position
+	}
+}

@@ -1,0 +1,65 @@
+package maps
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// ErrUnknown is the cause when a rule or a limit that was named does not exist.
+var ErrUnknown = errors.New("not in the policy")
+
+// LimitState is one limit of the policy in force.
+type LimitState struct {
+	Rule                  string
+	Number                int // from 1, in the policy's order
+	Configured, Effective policy.Limit
+	Overridden            bool // by SetLimit
+}
+
+// Limits lists every limit.
+func (s *State) Limits() []LimitState {
+	var limits []LimitState
+	for _, rule := range s.registry.Load().Rules[1:] {
+		for i, limit := range rule.Limits {
+			limits = append(limits, LimitState{rule.Name, i + 1, limit.Configured, limit.effective(), limit.Override != nil})
+		}
+	}
+	return limits
+}
+
+// SetLimit gives a limit the rate and burst of amounts, at once. That lasts through reloads and restarts, until
+// ResetLimits, or until a policy changes that limit's own rate or burst.
+func (s *State) SetLimit(rule string, number int, amounts policy.Limit) error {
+	return s.changeLimits(rule, func(limits []limitEntry) error {
+		if number < 1 || number > len(limits) {
+			return fmt.Errorf("limit %d of rule %q: %w", number, rule, ErrUnknown)
+		}
+		limit := &limits[number-1]
+		limit.Override = withAmounts(limit.Configured, amounts)
+		return nil
+	})
+}
+
+// ResetLimits returns a rule's limits to what the policy says.
+func (s *State) ResetLimits(rule string) error {
+	return s.changeLimits(rule, func(limits []limitEntry) error {
+		for i := range limits {
+			limits[i].Override = nil
+		}
+		return nil
+	})
+}
+
+func (s *State) changeLimits(rule string, change func([]limitEntry) error) error {
+	next := s.registry.Load().clone()
+	entry := next.rule(rule)
+	if entry == nil || rule == "" {
+		return fmt.Errorf("rule %q: %w", rule, ErrUnknown)
+	}
+	if err := change(entry.Limits); err != nil {
+		return err
+	}
+	return s.publish(next)
+}

@@ -1,0 +1,217 @@
+package maps
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// Forever is the length of a ban that never ends.
+const Forever time.Duration = math.MaxInt64
+
+// ErrFull is the cause when more prefixes are to be banned or allowed than `capacity: {bans}` has room for.
+var ErrFull = errors.New("the table of bans is full")
+
+// Override is the operator's word on a prefix. With both times zero it is withdrawn.
+type Override struct {
+	Prefix           netip.Prefix
+	BanFor, AllowFor time.Duration
+}
+
+// overrideCensus saves reading the whole table on every change.
+type overrideCensus struct {
+	taken   bool
+	atMost  int // entries
+	removed int // since the index was last rebuilt
+}
+
+// overrideBatch holds keys with their values, in the form that the kernel's batch calls take.
+type overrideBatch struct {
+	keys   []bpfobj.COverrideKey
+	values []bpfobj.COverride
+}
+
+func keyOf(prefix netip.Prefix) bpfobj.COverrideKey {
+	length := prefix.Bits()
+	if prefix.Addr().Is4() {
+		length += mappedBits
+	}
+	return bpfobj.COverrideKey{Prefix: toAddress(prefix.Masked().Addr()), Length: uint64(length)}
+}
+
+// Override sets the entries, each in place of what its prefix had. If they do not fit it changes nothing.
+func (s *State) Override(entries []Override) error {
+	set, withdrawn, err := s.splitOverrides(entries)
+	if err != nil {
+		return err
+	}
+	table := s.current.maps[bpfobj.CMapOverrides]
+	if !s.overrides.taken || s.overrides.atMost+len(set.keys) > int(table.MaxEntries()) {
+		present, err := readOverrides(table)
+		if err != nil {
+			return err
+		}
+		if err := checkRoom(table, countAfter(present.keys, set.keys, withdrawn)); err != nil {
+			return err
+		}
+		s.overrides.taken, s.overrides.atMost = true, len(present.keys)
+	}
+	return s.writeOverrides(set, withdrawn)
+}
+
+// ReplaceOverrides sets the entries and withdraws all others. A prefix that is banned before and after stays so.
+func (s *State) ReplaceOverrides(entries []Override) error {
+	set, _, err := s.splitOverrides(entries)
+	if err != nil {
+		return err
+	}
+	table := s.current.maps[bpfobj.CMapOverrides]
+	if err := checkRoom(table, len(set.keys)); err != nil {
+		return err
+	}
+	present, err := readOverrides(table)
+	if err != nil {
+		return err
+	}
+	var withdrawn []bpfobj.COverrideKey
+	if len(present.keys) > 0 {
+		kept := keySet(set.keys)
+		for _, key := range present.keys {
+			if _, ok := kept[key]; !ok {
+				withdrawn = append(withdrawn, key)
+			}
+		}
+	}
+	s.overrides.taken, s.overrides.atMost = true, 0
+	return s.writeOverrides(set, withdrawn)
+}
+
+func (s *State) splitOverrides(entries []Override) (set overrideBatch, withdrawn []bpfobj.COverrideKey, err error) {
+	now, err := s.clock.now()
+	until := func(d time.Duration) uint64 {
+		if d <= 0 {
+			return 0
+		}
+		return now.Coarse + uint64(d) // Forever is 292 years
+	}
+	for _, entry := range entries {
+		if value := (bpfobj.COverride{BanUntil: until(entry.BanFor), AllowUntil: until(entry.AllowFor)}); value != (bpfobj.COverride{}) {
+			set.keys, set.values = append(set.keys, keyOf(entry.Prefix)), append(set.values, value)
+		} else {
+			withdrawn = append(withdrawn, keyOf(entry.Prefix))
+		}
+	}
+	return set, withdrawn, err
+}
+
+func keySet(keys []bpfobj.COverrideKey) map[bpfobj.COverrideKey]struct{} {
+	set := make(map[bpfobj.COverrideKey]struct{}, len(keys))
+	for _, key := range keys {
+		set[key] = struct{}{}
+	}
+	return set
+}
+
+func countAfter(present, added, withdrawn []bpfobj.COverrideKey) int {
+	if len(present) == 0 {
+		return len(added)
+	}
+	after := keySet(present)
+	for _, key := range withdrawn {
+		delete(after, key)
+	}
+	for _, key := range added {
+		after[key] = struct{}{}
+	}
+	return len(after)
+}
+
+func checkRoom(table *ebpf.Map, entries int) error {
+	if entries > int(table.MaxEntries()) {
+		return fmt.Errorf("%w: %d prefixes need room, and `capacity: {bans}` is %d", ErrFull, entries, table.MaxEntries())
+	}
+	return nil
+}
+
+func (s *State) writeOverrides(set overrideBatch, withdrawn []bpfobj.COverrideKey) error {
+	d, census := s.current, &s.overrides
+	table := d.maps[bpfobj.CMapOverrides]
+	for _, key := range withdrawn {
+		if err := table.Delete(&key); err == nil {
+			census.removed++
+		} else if !errors.Is(err, ebpf.ErrKeyNotExist) {
+			return fmt.Errorf("lift a ban: %w", err)
+		}
+	}
+	census.atMost += len(set.keys)
+	if err := d.putOverrides(set); err != nil {
+		return err
+	}
+
+	// Stale parts of the index only cost time, so they are cleared once they are a good share of it.
+	if census.removed == 0 || 2*census.removed < census.atMost {
+		return nil
+	}
+	present, err := readOverrides(table)
+	if err != nil {
+		return err
+	}
+	*census = overrideCensus{taken: true, atMost: len(present.keys)}
+	return d.reindexOverrides(present.keys)
+}
+
+// putOverrides indexes first, so that a crash leaves no entry that the datapath would miss.
+func (d *Datapath) putOverrides(batch overrideBatch) error {
+	if len(batch.keys) == 0 {
+		return nil
+	}
+	if err := d.indexOverrides(batch.keys); err != nil {
+		return err
+	}
+	if _, err := d.maps[bpfobj.CMapOverrides].BatchUpdate(batch.keys, batch.values, nil); err != nil {
+		return fmt.Errorf("write %d bans: %w", len(batch.keys), err)
+	}
+	return nil
+}
+
+func readOverrides(table *ebpf.Map) (overrideBatch, error) {
+	const batchSize = 4096
+	var all overrideBatch
+	var cursor ebpf.MapBatchCursor
+	keys, values := make([]bpfobj.COverrideKey, batchSize), make([]bpfobj.COverride, batchSize)
+	for {
+		n, err := table.BatchLookup(&cursor, keys, values, nil)
+		all.keys, all.values = append(all.keys, keys[:n]...), append(all.values, values[:n]...)
+		if errors.Is(err, ebpf.ErrKeyNotExist) {
+			return all, nil
+		} else if err != nil {
+			return overrideBatch{}, fmt.Errorf("read the bans: %w", err)
+		}
+	}
+}
+
+// carryOverrides fills a new table from the one that it replaces, and a new index from the table.
+func (d *Datapath) carryOverrides() error {
+	from := d.predecessor(bpfobj.CMapOverrides)
+	if from == nil && (d.isNew(bpfobj.CMapOverrides) || !d.isNew(bpfobj.CMapOverrideFilter) && !d.isNew(sharedSection)) {
+		return nil
+	}
+	table := d.maps[bpfobj.CMapOverrides]
+	if from == nil {
+		from = table
+	}
+	present, err := readOverrides(from)
+	if err != nil {
+		return err
+	}
+	if err := checkRoom(table, len(present.keys)); err != nil {
+		return err
+	}
+	return d.putOverrides(present)
+}

@@ -1,0 +1,89 @@
+package maps
+
+import (
+	"fmt"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// A variant is one of the object's programs, with the constants that differ between its copies.
+type variant struct {
+	function string
+	rawIP    bool
+	dryRun   bool
+}
+
+var hookVariants = map[Hook]variant{
+	XDP:        {function: bpfobj.CProgXdplimitXdp},
+	Ingress:    {function: bpfobj.CProgXdplimitIn},
+	IngressRaw: {function: bpfobj.CProgXdplimitIn, rawIP: true},
+	Egress:     {function: bpfobj.CProgXdplimitOut},
+	EgressRaw:  {function: bpfobj.CProgXdplimitOut, rawIP: true},
+}
+
+// Program returns the Datapath's entry for a hook, which it loads on first use and closes with itself.
+func (d *Datapath) Program(hook Hook) (*ebpf.Program, error) {
+	d.hooked = true
+	return d.load(hookVariants[hook], string(hook))
+}
+
+func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {
+	if program := d.programs[v]; program != nil {
+		return program, nil
+	}
+	constants := d.constants
+	constants.RawIp, constants.DryRun = v.rawIP, v.dryRun
+	constants.Traced = constants.Traced || v.dryRun
+	d.object.Programs[v.function].Name = name
+
+	program, err := loadProgram(d.object, v.function, constants, d.maps)
+	if err == nil {
+		d.programs[v] = program
+	}
+	return program, err
+}
+
+// loadProgram loads one program of the object, on those of the given maps that the object knows.
+func loadProgram(object *ebpf.CollectionSpec, function string, constants bpfobj.CLoadConstants, given map[string]*ebpf.Map) (*ebpf.Program, error) {
+	if err := object.Variables[bpfobj.CVarConstants].Set(constants); err != nil {
+		return nil, fmt.Errorf("set the datapath's constants: %w", err)
+	}
+	only := ebpf.CollectionSpec{
+		Maps: object.Maps, Variables: object.Variables, Types: object.Types, ByteOrder: object.ByteOrder,
+		Programs: map[string]*ebpf.ProgramSpec{"only": object.Programs[function]},
+	}
+	replacements := map[string]*ebpf.Map{}
+	for name, table := range given {
+		if spec := object.Maps[name]; spec != nil {
+			spec.ValueSize, spec.MaxEntries, spec.Contents = table.ValueSize(), table.MaxEntries(), nil
+			replacements[name] = table
+		}
+	}
+
+	var loaded struct {
+		Program *ebpf.Program `ebpf:"only"`
+	}
+	if err := only.LoadAndAssign(&loaded, &ebpf.CollectionOptions{MapReplacements: replacements}); err != nil {
+		return nil, fmt.Errorf("load %s: %w", function, err)
+	}
+	return loaded.Program, nil
+}
+
+// ask runs one of the datapath's control programs on each request.
+func ask[Request any](d *Datapath, function string, requests []Request) error {
+	if len(requests) == 0 {
+		return nil
+	}
+	program, err := d.load(variant{function: function}, function)
+	if err != nil {
+		return err
+	}
+	for i := range requests {
+		if _, err := program.Run(&ebpf.RunOptions{Context: &requests[i]}); err != nil {
+			return fmt.Errorf("run %s: %w", function, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,121 @@
+// Package maps is the one owner of the datapath's map layout: a policy goes in, counters and tables come out.
+//
+// A State holds the tables that outlive any one program: buckets, flows, bans and counters. A Datapath is one policy
+// compiled against them. Changing the policy means preparing a new Datapath and committing it, which swaps programs
+// and leaves the tables as they are.
+//
+// Verdicts, hashes and clocks exist in C alone. Where this package needs one, it runs a small program.
+package maps
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// State is the kernel's side of the filter. Its methods act on the Datapath that was committed last, and need one.
+//
+// Methods that only read may run beside each other. All others need the State to themselves.
+type State struct {
+	object  *ebpf.CollectionSpec
+	pins    pinDir
+	adopted bool
+	clock   *clock
+
+	tables   map[string]*ebpf.Map // by pin name
+	registry atomic.Pointer[registry]
+	current  *Datapath
+
+	// Kept from one Datapath to the next, because they are slow to make.
+	lists   *compiledLists
+	columns *columnIndex
+
+	overrides overrideCensus
+	autoBans  autoBanCache
+}
+
+// Open adopts the state that is pinned in dir, which must be on a bpffs. If there is none it starts one, which the
+// first Commit pins.
+func Open(dir string) (*State, error) {
+	s, err := newState(pinDir(dir), false)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.adopt(); err != nil {
+		s.Close()
+		return nil, fmt.Errorf("adopt the state in %s: %w", dir, err)
+	}
+	return s, nil
+}
+
+// New makes a State for replays and tests. It is not pinned, its clock moves only by SetTime, and its datapaths can
+// Trace.
+func New() (*State, error) { return newState("", true) }
+
+func newState(pins pinDir, injectedClock bool) (*State, error) {
+	object, err := bpfobj.LoadC()
+	if err != nil {
+		return nil, fmt.Errorf("read the datapath: %w", err)
+	}
+	clock, err := newClock(object, injectedClock)
+	if err != nil {
+		return nil, err
+	}
+	s := &State{object: object, pins: pins, clock: clock, tables: map[string]*ebpf.Map{}}
+	s.registry.Store(newRegistry(clock.epoch))
+	return s, nil
+}
+
+func (s *State) adopt() error {
+	saved, err := s.pins.loadRegistry()
+	if err != nil || saved == nil {
+		return err
+	}
+	for _, name := range saved.Tables {
+		table, err := s.pins.load(name)
+		if err != nil {
+			return err
+		}
+		if table != nil {
+			s.tables[name] = table
+		}
+	}
+	s.registry.Store(saved)
+	s.clock.epoch, s.adopted = saved.Epoch, true
+	return nil
+}
+
+// Adopted reports whether Open found pinned state.
+func (s *State) Adopted() bool { return s.adopted }
+
+// SetTime moves the clock of a State from New, which starts at zero. It should never move back.
+func (s *State) SetTime(t time.Duration) {
+	s.clock.injected.Store(uint64(t))
+	if s.current != nil {
+		atomic.StoreUint64(&s.current.shared.first().InjectedNow, uint64(t))
+	}
+}
+
+// SetEgressBlind says whether replies may leave by an interface that is not watched. While so, the datapath asks the
+// host's sockets about each packet of a flow that it does not know.
+func (s *State) SetEgressBlind(blind bool) {
+	var flag uint32
+	if blind {
+		flag = 1
+	}
+	atomic.StoreUint32(&s.current.shared.first().EgressBlind, flag)
+}
+
+// Close releases the State's descriptors. What is pinned or attached stays in force.
+func (s *State) Close() error {
+	err := errors.Join(s.clock.close(), s.lists.close(), s.columns.close())
+	for _, table := range s.tables {
+		err = errors.Join(err, table.Close())
+	}
+	return err
+}

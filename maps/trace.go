@@ -1,0 +1,66 @@
+package maps
+
+import (
+	"fmt"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// Trace runs an Ethernet frame through the program of an ingress hook, as if it had arrived, and returns the decision.
+// The State must come from New, and no other packet may run meanwhile.
+func (d *Datapath) Trace(hook Hook, frame []byte) (Decision, error) {
+	program, err := d.Program(hook)
+	if err != nil {
+		return Decision{}, err
+	}
+	return d.decide(program, frame)
+}
+
+func (d *Datapath) decide(program *ebpf.Program, frame []byte) (Decision, error) {
+	if _, err := program.Run(&ebpf.RunOptions{Data: frame}); err != nil {
+		return Decision{}, fmt.Errorf("run a frame through the datapath: %w", err)
+	}
+	return d.state.registry.Load().decision(d.trace.first().Decision), nil
+}
+
+// Explanation is what would happen to a packet now.
+type Explanation struct {
+	Decision
+	Levels []Level // of the rule's limits that were asked, in the policy's order
+}
+
+// Level is what one limit has left for one key: tokens, bytes, or room for connections. A debt is negative.
+type Level struct {
+	Limit int // its number, from 1
+	Left  float64
+}
+
+// Explain asks the datapath about an Ethernet frame, through a copy of its program that spends and records nothing.
+func (s *State) Explain(frame []byte) (Explanation, error) {
+	d := s.current
+	program, err := d.load(variant{function: bpfobj.CProgXdplimitXdp, dryRun: true}, "xdplimit_why")
+	if err != nil {
+		return Explanation{}, err
+	}
+	trace := d.trace.first()
+	*trace = bpfobj.CPacketTrace{}
+	decision, err := d.decide(program, frame)
+	if err != nil || decision.Rule == "" {
+		return Explanation{Decision: decision}, err
+	}
+
+	explanation := Explanation{Decision: decision}
+	for i, limit := range s.registry.Load().rule(decision.Rule).Limits {
+		if trace.Metered>>limit.Position&1 == 0 {
+			continue
+		}
+		left := float64(trace.Levels[limit.Position])
+		if !usesWindow(limit.Configured) {
+			left /= float64(unitOf(limit.Configured))
+		}
+		explanation.Levels = append(explanation.Levels, Level{i + 1, left})
+	}
+	return explanation, nil
+}
