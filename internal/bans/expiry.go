@@ -119,7 +119,11 @@ type deadlines []deadline
 func (d deadlines) Len() int           { return len(d) }
 func (d deadlines) Less(i, j int) bool { return d[i].end.Before(d[j].end) }
 func (d deadlines) Swap(i, j int)      { d[i], d[j] = d[j], d[i] }
-func (d *deadlines) Push(x any)        { *d = append(*d, x.(deadline)) }
+
+func (d *deadlines) Push(x any) {
+	next, _ := x.(deadline)
+	*d = append(*d, next)
+}
 
 // Pop returns nothing, to spare an allocation: advance has read the top already.
 func (d *deadlines) Pop() any {

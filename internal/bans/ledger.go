@@ -18,7 +18,7 @@ type Kernel interface {
 	ReplaceOverrides([]maps.Override) error
 	AutoBans() []maps.AutoBan
 	RestoreAutoBans([]maps.AutoBan) error
-	Forget(netip.Prefix) error
+	Forget(...netip.Prefix) error
 }
 
 // Ledger knows every ban and timed allowance. It is not safe for concurrent use, except the methods that only read.

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/xdplimit/xdplimit/internal/store"
-	"github.com/xdplimit/xdplimit/maps"
 )
 
 // Selection picks the bans that meet all of its fields that are set. At least one must be.
@@ -38,6 +37,7 @@ func (l *Ledger) Unban(s Selection) (Unbanned, error) {
 		return Unbanned{}, err
 	}
 	now := l.begin()
+	s.Prefixes = prefixes
 	pick := picker{Selection: s, targets: newCover(prefixes), now: now.wall}
 
 	var result Unbanned
@@ -56,14 +56,9 @@ func (l *Ledger) Unban(s Selection) (Unbanned, error) {
 			covering = append(covering, p)
 		}
 	}
-	var forget cover
+	var forget []netip.Prefix
 	if s.Tag == "" {
-		forget, result.Automatic = pick.sources(l.kernel.AutoBans())
-		for _, saved := range l.autoBans {
-			if forget.holds(saved.Source) || pick.autoBan(saved.AutoBan) {
-				change.Delete.AutoBans = append(change.Delete.AutoBans, saved.AutoBan)
-			}
-		}
+		forget, change.Delete.AutoBans, result.Automatic = l.pickAutoBans(pick)
 	}
 
 	if err := l.commit(change, now); err != nil {
@@ -75,9 +70,9 @@ func (l *Ledger) Unban(s Selection) (Unbanned, error) {
 	for _, p := range distinct(covering) {
 		result.Remaining = l.appendBans(result.Remaining, p, now.wall)
 	}
-	for _, p := range forget {
-		if err := l.kernel.Forget(p); err != nil {
-			return result, fmt.Errorf("clear the automatic bans and buckets of %s: %w", p, err)
+	if len(forget) > 0 {
+		if err := l.kernel.Forget(forget...); err != nil {
+			return result, fmt.Errorf("clear the automatic bans and buckets: %w", err)
 		}
 	}
 	return result, nil
@@ -112,22 +107,29 @@ func (p picker) autoBan(ban store.AutoBan) bool {
 	return p.recent(ban.Start) && (len(p.targets) == 0 || p.targets.overlaps(ban.Source))
 }
 
-// sources returns the sources that the kernel is to forget, and how many automatic bans go with them.
-func (p picker) sources(bans []maps.AutoBan) (forget cover, lifted int) {
-	var sources []netip.Prefix
-	if p.Since == 0 {
-		sources = slices.Clone(p.targets)
+// pickAutoBans returns the sources that the kernel is to forget, the records that go with them, and how many
+// automatic bans that lifts.
+func (l *Ledger) pickAutoBans(pick picker) (sources []netip.Prefix, records []store.AutoBan, lifted int) {
+	if pick.Since == 0 {
+		sources = slices.Clone(pick.Prefixes)
 	}
+	bans := l.kernel.AutoBans()
 	for _, ban := range bans {
-		if p.autoBan(dated(ban, p.now)) {
+		if pick.autoBan(dated(ban, pick.now)) {
 			sources = append(sources, ban.Source)
 		}
 	}
-	forget = newCover(distinct(sources))
+	sources = distinct(sources)
+	forgotten := newCover(sources)
 	for _, ban := range bans {
-		if forget.holds(ban.Source) {
+		if forgotten.overlaps(ban.Source) {
 			lifted++
 		}
 	}
-	return forget, lifted
+	for _, saved := range l.autoBans {
+		if forgotten.overlaps(saved.Source) || pick.autoBan(saved.AutoBan) {
+			records = append(records, saved.AutoBan)
+		}
+	}
+	return sources, records, lifted
 }

@@ -1,0 +1,270 @@
+package bans
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+
+	"github.com/xdplimit/xdplimit/internal/store"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// Port 80 bans a flooder from the whole host, so that any other port shows whether a source is banned.
+const rules = `
+rules:
+  - name: web
+    match: {protocol: tcp, ports: 80}
+    limits: [{connections: 1/d}]
+    ban: {after: 3, within: 1min, for: 10min, max: 24h, scope: host}
+`
+
+var (
+	addr  = netip.MustParseAddr
+	start = time.Date(2027, 1, 2, 12, 0, 0, 0, time.UTC)
+)
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func prefixes(texts ...string) []netip.Prefix {
+	var result []netip.Prefix
+	for _, text := range texts {
+		p, err := netip.ParsePrefix(text)
+		if err != nil {
+			p = netip.PrefixFrom(addr(text), addr(text).BitLen())
+		}
+		result = append(result, p)
+	}
+	return result
+}
+
+// rig is a ledger on a real store and the real datapath, with clocks that the test moves.
+type rig struct {
+	*Ledger
+	tb      testing.TB
+	dir     string
+	policy  *policy.Policy
+	state   *maps.State
+	program *ebpf.Program
+	unload  func()
+	wall    time.Time
+	uptime  time.Duration
+	port    uint16
+}
+
+func newRig(tb testing.TB, dir, policyText string) *rig {
+	tb.Helper()
+	testnet.RequireRoot(tb)
+	p, err := policy.Parse("policy.yaml", []byte(policyText+rules))
+	must(tb, err)
+	r := &rig{tb: tb, dir: dir, policy: p, wall: start}
+	r.boot()
+	r.open()
+	tb.Cleanup(func() {
+		must(tb, r.store.Close())
+		r.unload()
+	})
+	return r
+}
+
+func smallRig(t *testing.T) *rig {
+	t.Helper()
+	return newRig(t, t.TempDir(), small)
+}
+
+const small = "capacity: {sources: 1024, flows: 1024, bans: 1024}"
+
+func (r *rig) boot() {
+	state, err := maps.New()
+	must(r.tb, err)
+	r.state, r.uptime = state, time.Minute
+	state.SetTime(r.uptime)
+	datapath, err := state.Prepare(r.policy, []*addrset.Set{})
+	must(r.tb, err)
+	r.program, err = datapath.Program(maps.XDP)
+	must(r.tb, err)
+	must(r.tb, datapath.Commit(func() error { return nil }))
+	r.unload = func() {
+		datapath.Close()
+		must(r.tb, state.Close())
+	}
+}
+
+func (r *rig) open() {
+	s, err := store.Open(r.dir)
+	must(r.tb, err)
+	r.Ledger, err = Open(s, r.state, Clock{
+		Wall:    func() time.Time { return r.wall },
+		Running: func() time.Duration { return r.uptime },
+	})
+	must(r.tb, err)
+}
+
+// restart replaces the agent with no warning, and keeps the kernel.
+func (r *rig) restart() {
+	must(r.tb, r.store.Close())
+	r.open()
+}
+
+// reboot cuts the power for a time.
+func (r *rig) reboot(downtime time.Duration) {
+	r.unload()
+	r.wall = r.wall.Add(downtime)
+	r.boot()
+	r.restart()
+}
+
+// idle lets time pass while the agent does nothing.
+func (r *rig) idle(d time.Duration) {
+	r.wall, r.uptime = r.wall.Add(d), r.uptime+d
+	r.state.SetTime(r.uptime)
+}
+
+func (r *rig) run(d time.Duration) {
+	r.tb.Helper()
+	r.idle(d)
+	must(r.tb, r.Tick())
+}
+
+// step moves the wall clock alone, as a suspend does.
+func (r *rig) step(d time.Duration) {
+	r.tb.Helper()
+	r.wall = r.wall.Add(d)
+	must(r.tb, r.Tick())
+}
+
+func (r *rig) ban(d time.Duration, tag string, targets ...string) Banned {
+	r.tb.Helper()
+	result, err := r.Ban(Request{Prefixes: prefixes(targets...), For: d, Permanent: d == 0, Tag: tag})
+	must(r.tb, err)
+	return result
+}
+
+func (r *rig) unban(s Selection) Unbanned {
+	r.tb.Helper()
+	result, err := r.Unban(s)
+	must(r.tb, err)
+	return result
+}
+
+// passes runs a SYN through the datapath.
+func (r *rig) passes(source string, port layers.TCPPort) bool {
+	from := addr(source)
+	ethernet := &layers.Ethernet{SrcMAC: make([]byte, 6), DstMAC: make([]byte, 6), EthernetType: layers.EthernetTypeIPv6}
+	var ip gopacket.SerializableLayer = &layers.IPv6{
+		Version:    6,
+		HopLimit:   64,
+		NextHeader: layers.IPProtocolTCP,
+		SrcIP:      from.AsSlice(),
+		DstIP:      addr("2001:db8::1").AsSlice(),
+	}
+	if from.Is4() {
+		ethernet.EthernetType = layers.EthernetTypeIPv4
+		ip = &layers.IPv4{
+			Version:  4,
+			TTL:      64,
+			Protocol: layers.IPProtocolTCP,
+			SrcIP:    from.AsSlice(),
+			DstIP:    addr("192.0.2.1").AsSlice(),
+		}
+	}
+	r.port++
+	frame := gopacket.NewSerializeBuffer()
+	must(r.tb, gopacket.SerializeLayers(frame, gopacket.SerializeOptions{FixLengths: true},
+		ethernet, ip, &layers.TCP{SrcPort: layers.TCPPort(1024 + r.port), DstPort: port, SYN: true}))
+	verdict, err := r.program.Run(&ebpf.RunOptions{Data: frame.Bytes()})
+	must(r.tb, err)
+	const xdpPass = 2
+	return verdict == xdpPass
+}
+
+// flood earns each source an automatic ban.
+func (r *rig) flood(sources ...string) {
+	for _, source := range sources {
+		for range 5 {
+			r.passes(source, 80)
+		}
+	}
+}
+
+func (r *rig) wantBanned(sources ...string) {
+	r.tb.Helper()
+	r.wantVerdict(false, sources)
+}
+
+func (r *rig) wantFree(sources ...string) {
+	r.tb.Helper()
+	r.wantVerdict(true, sources)
+}
+
+func (r *rig) wantVerdict(pass bool, sources []string) {
+	r.tb.Helper()
+	for _, source := range sources {
+		if got := r.passes(source, 443); got != pass {
+			r.tb.Fatalf("at %s, a packet from %s passes: %t", r.wall.Sub(start), source, got)
+		}
+	}
+}
+
+// wantEnd checks that the kernel ends the sources' bans by itself, that long after the start.
+func (r *rig) wantEnd(end time.Duration, sources ...string) {
+	r.tb.Helper()
+	const margin = 3 * time.Second
+	r.idle(start.Add(end).Sub(r.wall) - margin)
+	r.wantBanned(sources...)
+	r.idle(2 * margin)
+	r.wantFree(sources...)
+}
+
+// wantEntries takes "PREFIX", "PREFIX TAG" or "PREFIX rule RULE" for each entry.
+func (r *rig) wantEntries(entries []Entry, want ...string) {
+	r.tb.Helper()
+	var got []string
+	for _, e := range entries {
+		text := e.Prefix.String()
+		if e.Auto != nil {
+			text += " rule " + e.Auto.Rule
+		} else if e.Tag != "" {
+			text += " " + e.Tag
+		}
+		got = append(got, text)
+	}
+	if !slices.Equal(got, want) {
+		r.tb.Fatalf("got  %q\nwant %q", got, want)
+	}
+}
+
+func (r *rig) stored() store.Records {
+	records, err := r.store.Load()
+	must(r.tb, err)
+	return records
+}
+
+func wantEqual[T comparable](t *testing.T, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("got %+v, want %+v", got, want)
+	}
+}
+
+// scattered returns distinct addresses in no order.
+func scattered(n int) []netip.Prefix {
+	result := make([]netip.Prefix, n)
+	for i := range result {
+		x := uint32(i) * 2654435761
+		result[i] = netip.PrefixFrom(netip.AddrFrom4([4]byte{240 | byte(x>>24)&7, byte(x >> 16), byte(x >> 8), byte(x)}), 32)
+	}
+	return result
+}
