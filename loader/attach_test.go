@@ -96,11 +96,7 @@ func TestJumboFrames(t *testing.T) {
 
 func TestInterfaceWithoutEthernetHeader(t *testing.T) {
 	onBothKernels(t, func(l *lab) {
-		tun := &netlink.Tuntap{
-			LinkAttrs: named("tun0"), Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1,
-		}
-		l.add(tun)
-		defer tun.Fds[0].Close()
+		tun := l.tun("tun0")
 		progs := programs(l)
 		forced := l.open(Native)
 		expectError(l, forced.Apply(Selection{Interfaces: []string{"tun0"}}, progs), "no Ethernet header", "--attach auto")
@@ -109,10 +105,10 @@ func TestInterfaceWithoutEthernetHeader(t *testing.T) {
 		got := l.statusOf(l.start(Auto, progs, "tun0"), "tun0")
 		expectWords(l, string(got.Mode)+got.Fallback, "tc", "no Ethernet header")
 		packet := append([]byte{0x45}, make([]byte, probeSize)...)
-		_, err := tun.Fds[0].Write(packet)
+		_, err := tun.Write(packet)
 		must(l, err)
 		eventually(l, "both raw hooks see a packet", func() bool {
-			_ = unix.Sendto(l.packetSocket(), packet, 0, &unix.SockaddrLinklayer{Ifindex: tun.Index})
+			_ = unix.Sendto(l.packetSocket(), packet, 0, &unix.SockaddrLinklayer{Ifindex: l.index("tun0")})
 			return progs.count(l, maps.IngressRaw) == 1 && progs.count(l, maps.EgressRaw) > 0
 		})
 	})

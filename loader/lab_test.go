@@ -185,6 +185,15 @@ func (l *lab) bridge(name string, ports ...string) {
 	}
 }
 
+// tun adds an interface without an Ethernet header, and returns the file that feeds it.
+func (l *lab) tun(name string) *os.File {
+	l.Helper()
+	tun := &netlink.Tuntap{LinkAttrs: named(name), Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1}
+	l.add(tun)
+	l.Cleanup(func() { tun.Fds[0].Close() })
+	return tun.Fds[0]
+}
+
 func (l *lab) rename(from, to string) {
 	l.Helper()
 	link := l.link(from)

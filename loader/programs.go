@@ -32,7 +32,7 @@ func (s *programSet) get(hook maps.Hook) (program, error) {
 	}
 	prog, err := s.source.Program(hook)
 	if err != nil {
-		return program{}, fmt.Errorf("load %s: %w", hook, err)
+		return program{}, err
 	}
 	info, err := prog.Info()
 	if err != nil {

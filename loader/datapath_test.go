@@ -1,0 +1,93 @@
+package loader
+
+import (
+	"net"
+	"slices"
+	"testing"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+func synFrom(tb testing.TB, port layers.TCPPort) []byte {
+	tb.Helper()
+	packet := gopacket.NewSerializeBuffer()
+	must(tb, gopacket.SerializeLayers(packet, gopacket.SerializeOptions{FixLengths: true},
+		&layers.IPv4{
+			Version: 4, TTL: 64, Protocol: layers.IPProtocolTCP, SrcIP: net.IP{240, 0, 0, 1}, DstIP: net.IP{192, 0, 2, 1},
+		},
+		&layers.TCP{SrcPort: port, DstPort: 80, SYN: true},
+	))
+	return packet.Bytes()
+}
+
+// startDatapath starts on the real programs, as an agent does.
+func (l *lab) startDatapath(mode Mode, p *policy.Policy) (*Loader, *maps.State) {
+	l.Helper()
+	loader := l.open(mode)
+	state, err := maps.Open(loader.StateDir())
+	must(l, err)
+	l.Cleanup(func() { state.Close() })
+	datapath, err := state.Prepare(p, nil)
+	must(l, err)
+	must(l, datapath.Commit(func() error { return loader.Apply(Selection{Interfaces: p.Interfaces}, datapath) }))
+	return loader, state
+}
+
+func TestOneLimitAcrossInterfacesModesAndRestarts(t *testing.T) {
+	l := newLab(t)
+	l.veths("eth0")
+	w, tun := l.wireTo("eth0"), l.tun("tun0")
+	header := append(slices.Clone(w.frame[:12]), 0x08, 0x00)
+	var sent uint64
+	for _, mode := range []Mode{Native, Generic, TC, Auto} {
+		interfaces := []string{"eth0"}
+		if mode == TC || mode == Auto {
+			interfaces = append(interfaces, "tun0")
+		}
+		p, err := policy.FromFlags(policy.Flags{Interfaces: interfaces, Rate: "1/d", Burst: 2})
+		must(t, err)
+		loader, state := l.startDatapath(mode, p)
+		for _, name := range slices.Repeat(interfaces, 3) {
+			sent++
+			syn := synFrom(t, layers.TCPPort(1000+sent))
+			if w.frame = slices.Concat(header, syn); name == "eth0" {
+				err = w.send()
+			} else {
+				_, err = tun.Write(syn)
+			}
+			must(t, err)
+		}
+
+		var passed, dropped uint64
+		eventually(t, "every SYN is counted", func() bool {
+			passed, dropped = verdicts(t, state)
+			return passed+dropped >= sent
+		})
+		if passed != 2 || dropped != sent-2 {
+			t.Errorf("%s: of %d SYNs %d passed and %d were dropped, want 2 to pass", mode, sent, passed, dropped)
+		}
+		loader.Close()
+	}
+	must(t, Detach(l.pinDir))
+	l.expectClean()
+}
+
+func verdicts(tb testing.TB, state *maps.State) (passed, dropped uint64) {
+	tb.Helper()
+	counters, err := state.Counters()
+	must(tb, err)
+	for _, c := range counters {
+		switch {
+		case c.Rule == "": // the kernel's own chatter
+		case c.Verdict == maps.Pass:
+			passed += c.Packets
+		default:
+			dropped += c.Packets
+		}
+	}
+	return passed, dropped
+}
