@@ -210,16 +210,14 @@ func BenchmarkBan100000(b *testing.B) {
 	}
 }
 
-func rigWithBans(b *testing.B, n int) *rig {
-	b.Helper()
-	r := newRig(b, b.TempDir(), "")
+func (r *rig) fill(n int) {
 	_, err := r.Ban(Request{Prefixes: scattered(n), For: time.Hour, Reason: "scanner"})
-	must(b, err)
-	return r
+	must(r.tb, err)
 }
 
 func BenchmarkStartUp100000(b *testing.B) {
-	r := rigWithBans(b, 100_000)
+	r := newRig(b, b.TempDir(), "")
+	r.fill(100_000)
 	for b.Loop() {
 		b.StopTimer()
 		r.unload()
@@ -241,7 +239,8 @@ func BenchmarkUnban100000(b *testing.B) {
 }
 
 func BenchmarkAmong250000(b *testing.B) {
-	r := rigWithBans(b, 249_999)
+	r := newRig(b, b.TempDir(), "capacity: {bans: 300000}")
+	r.fill(250_000)
 	b.Run("List", func(b *testing.B) {
 		for b.Loop() {
 			r.List()

@@ -298,8 +298,8 @@ func TestTitles(t *testing.T) {
 		"sshd: ann [net]":                  "",
 		"sshd: unknown [pam]":              "",
 		"sshd-session: [accepted]":         "",
-		"sshd: /usr/sbin/sshd -D [listener] 0 of 10-100 startups": "",
-		"/usr/sbin/sshd -D -R": "",
+		"sshd: /usr/sbin/sshd [listener]":  "",
+		"/usr/sbin/sshd -D -R":             "",
 	} {
 		if got := loggedInUser(title); got != want {
 			t.Errorf("%q shows %q as logged in, want %q", title, got, want)
