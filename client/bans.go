@@ -33,9 +33,10 @@ type BanRequest struct {
 
 // BanResult says what a BanRequest did, or would do.
 type BanResult struct {
-	Banned  int        `json:"banned"`
-	Expires *time.Time `json:"expires"`
-	Cut     []Flow     `json:"cut,omitzero"` // of a dry run: the connections that would be cut
+	Banned    int        `json:"banned"`
+	Expires   *time.Time `json:"expires"`
+	Shortened int        `json:"shortened"`    // bans with the same tag that were replaced, and would have ended later
+	Cut       []Flow     `json:"cut,omitzero"` // of a dry run: the connections that would be cut
 }
 
 // UnbanRequest lifts the bans inside Addresses, or else those made in the last Since.
@@ -55,12 +56,14 @@ type UnbanResult struct {
 type AllowRequest struct {
 	Addresses []Address `json:"addresses"`
 	For       Duration  `json:"for,omitempty"` // zero is DefaultTerm
+	End       bool      `json:"end,omitempty"` // end the allowances inside Addresses instead
 }
 
 // AllowResult says what an AllowRequest did.
 type AllowResult struct {
 	Allowed int       `json:"allowed"`
-	Expires time.Time `json:"expires"`
+	Expires time.Time `json:"expires,omitzero"`
+	Ended   int       `json:"ended"`
 }
 
 // Ban returns once the bans are in the kernel and on disk.

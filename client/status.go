@@ -16,7 +16,8 @@ type Status struct {
 	Policy     Policy      `json:"policy"`
 	Reloads    Reloads     `json:"reloads"`
 	Interfaces []Interface `json:"interfaces"`
-	Gaps       uint64      `json:"gaps"` // how often an interface was found unfiltered since Started
+	Gaps       []string    `json:"gaps"`      // each reason why traffic that should be filtered is not
+	GapsSeen   uint64      `json:"gaps_seen"` // since Started, however brief
 	Limits     []Limit     `json:"limits"`
 	Lists      []List      `json:"lists"`
 	Bans       BanCounts   `json:"bans"`
@@ -45,23 +46,26 @@ type Reloads struct {
 	LastError string `json:"last_error,omitempty"` // empty if the last one succeeded
 }
 
-// Interface is one that the policy names.
+// Interface is one that the filter has, or should have, a program on.
 type Interface struct {
-	Name     string `json:"name"`
-	Mode     string `json:"mode,omitempty"`     // "native", "generic" or "tc"; "egress" if only replies are watched
-	Fallback string `json:"fallback,omitempty"` // why the mode is not native
-	Gap      string `json:"gap,omitempty"`      // why it is not filtered; empty if it is
+	Name       string   `json:"name"`
+	Mode       string   `json:"mode,omitempty"`        // "native", "generic" or "tc"
+	Fallback   string   `json:"fallback,omitempty"`    // why the mode is not native
+	Via        []string `json:"via,omitempty"`         // the interfaces beneath it that filter in its stead
+	EgressOnly bool     `json:"egress_only,omitempty"` // only what leaves by it is looked at
+	Gap        string   `json:"gap,omitempty"`         // why it is not filtered
+	Foreign    []string `json:"foreign,omitempty"`     // the XDP and tc programs of others
 }
 
 // List is a file or a URL of addresses.
 type List struct {
-	List          string     `json:"list"` // where the policy names it, such as "block"
-	Source        string     `json:"source"`
-	Entries       int        `json:"entries"`
-	IPv4Addresses uint64     `json:"ipv4_addresses"`  // distinct ones, as read
-	Updated       *time.Time `json:"updated"`         // nil for a URL that was never fetched
-	Error         string     `json:"error,omitempty"` // why the last refresh failed
-	Notes         []string   `json:"notes,omitempty"` // what was not understood, or left out
+	List          string    `json:"list"`   // where the policy names it, such as "block"
+	Source        string    `json:"source"` // without credentials; unique within its list
+	Entries       int       `json:"entries"`
+	IPv4Addresses uint64    `json:"ipv4_addresses"`     // distinct ones, as read
+	Checked       time.Time `json:"checked,omitzero"`   // when a URL last gave or confirmed a good copy
+	Error         string    `json:"error,omitempty"`    // why its last refresh failed
+	Failures      uint64    `json:"failures,omitempty"` // how many refreshes have
 }
 
 // BanCounts is how many bans and timed allowances have not ended.

@@ -17,6 +17,7 @@ var (
 	enforcing     = gauge("enforcing", "1 while the filter enforces on all of its interfaces.")
 	attached      = gauge("interface_attached", "1 while the interface is filtered, 0 during a gap.", "interface")
 	attachMode    = gauge("interface_mode", "How the filter is attached; always 1.", "interface", "mode")
+	openGaps      = gauge("open_gaps", "Reasons why traffic that should be filtered is not.")
 	gaps          = counter("gaps_total", "Times that an interface was found unfiltered.")
 	repliesUnseen = gauge("replies_unseen", "1 while replies may leave by an interface that is not watched.")
 
@@ -24,8 +25,9 @@ var (
 	reloadOK     = gauge("last_reload_successful", "0 if the last change of policy failed.")
 	appliedAt    = gauge("policy_applied_timestamp_seconds", "When the policy in force was applied.")
 	listEntries  = gauge("list_entries", "Entries in force from a file or URL.", "list", "source")
-	listAge      = gauge("list_age_seconds", "Time since a file was written, or a URL was last fetched.", "list", "source")
+	listAge      = gauge("list_age_seconds", "Time since a URL last gave or confirmed a good copy.", "list", "source")
 	listFailing  = gauge("list_refresh_failing", "1 if the last refresh of a URL failed.", "list", "source")
+	listFailures = counter("list_refresh_failures_total", "Refreshes of a URL that failed.", "list", "source")
 	activeBans   = gauge("bans", "Bans that have not ended.", "kind")
 	activeAllows = gauge("allowances", "Timed allowances that have not ended.")
 )
@@ -58,10 +60,13 @@ type scrape chan<- prometheus.Metric
 
 func (s scrape) addAttachment(status client.Status) {
 	s.add(enforcing, oneIf(status.State == client.Enforcing))
-	s.add(gaps, float64(status.Gaps))
+	s.add(openGaps, float64(len(status.Gaps)))
+	s.add(gaps, float64(status.GapsSeen))
 	s.add(repliesUnseen, oneIf(status.RepliesUnseen))
 	for _, iface := range status.Interfaces {
-		s.add(attached, oneIf(iface.Gap == ""), iface.Name)
+		if !iface.EgressOnly {
+			s.add(attached, oneIf(iface.Gap == ""), iface.Name)
+		}
 		if iface.Mode != "" {
 			s.add(attachMode, 1, iface.Name, iface.Mode)
 		}
@@ -73,18 +78,12 @@ func (s scrape) addPolicy(status client.Status) {
 	s.add(reloads, float64(status.Reloads.Failed), "failure")
 	s.add(reloadOK, oneIf(status.Reloads.LastError == ""))
 	s.add(appliedAt, float64(status.Policy.Applied.Unix()))
-
-	seen := make(map[[2]string]bool) // a list may name a source twice, but a scrape must not
 	for _, list := range status.Lists {
-		key := [2]string{list.List, list.Source}
-		if seen[key] {
-			continue
-		}
-		seen[key] = true
-		s.add(listEntries, float64(list.Entries), key[:]...)
-		s.add(listFailing, oneIf(list.Error != ""), key[:]...)
-		if list.Updated != nil {
-			s.add(listAge, time.Since(*list.Updated).Seconds(), key[:]...)
+		s.add(listEntries, float64(list.Entries), list.List, list.Source)
+		s.add(listFailing, oneIf(list.Error != ""), list.List, list.Source)
+		s.add(listFailures, float64(list.Failures), list.List, list.Source)
+		if !list.Checked.IsZero() {
+			s.add(listAge, time.Since(list.Checked).Seconds(), list.List, list.Source)
 		}
 	}
 }

@@ -17,13 +17,14 @@ import (
 
 func troubled() (client.Status, error) {
 	hourAgo := time.Now().Add(-time.Hour)
-	feed := client.List{List: "block", Source: "https://lists.example/", Entries: 7, Updated: &hourAgo, Error: "503"}
+	feed := client.List{List: "block", Source: "https://lists.example/", Entries: 7, Checked: hourAgo, Error: "503"}
 	return client.Status{
 		State:      client.Gap,
 		Interfaces: []client.Interface{{Name: "eth0", Mode: "native"}, {Name: "eth1", Gap: "it is gone"}},
-		Gaps:       2,
+		Gaps:       []string{"eth1: it is gone"},
+		GapsSeen:   2,
 		Reloads:    client.Reloads{Succeeded: 3, Failed: 1, LastError: "bad policy"},
-		Lists:      []client.List{feed, feed, {List: "allow", Source: "/etc/caf\xe9\n.txt"}},
+		Lists:      []client.List{feed, {List: "allow", Source: "/etc/caf\xe9\n.txt"}},
 		Counters:   []client.Counter{{Rule: "none", Verdict: "drop", Reason: "block", Packets: 5, Bytes: 300}},
 	}, nil
 }

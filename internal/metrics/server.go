@@ -53,9 +53,7 @@ func (source Source) serveHealth(w http.ResponseWriter, _ *http.Request) {
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}
 	fmt.Fprintln(w, status.State)
-	for _, iface := range status.Interfaces {
-		if iface.Gap != "" {
-			fmt.Fprintln(w, plaintext.Line(iface.Name+": "+iface.Gap))
-		}
+	for _, gap := range status.Gaps {
+		fmt.Fprintln(w, plaintext.Line(gap))
 	}
 }

@@ -1,0 +1,27 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+func TestAddressesOfAList(t *testing.T) {
+	for list, want := range map[string]string{
+		"":                                       "[]",
+		"192.0.2.0\n192.0.2.1\n192.0.2.2\n":      "[192.0.2.2 192.0.2.0 192.0.2.1]",
+		"203.0.113.0/24\n192.0.2.4\n192.0.2.5\n": "[192.0.2.4 192.0.2.5 203.0.113.0/24]",
+		"2001:db8::/32\n2001:db8::1\n":           "[2001:db8::/32]",
+		"192.0.2.1-192.0.2.3\n":                  "[192.0.2.1 192.0.2.2/31]",
+		"10.0.0.0/8\n10.0.0.5\n":                 "[10.0.0.5]",
+	} {
+		var stderr strings.Builder
+		got, err := (&env{stdin: strings.NewReader(list), stderr: &stderr}).addresses(nil, "-", false)
+		if err != nil || fmt.Sprint(got) != want {
+			t.Errorf("%q gives %v, %v; want %s", list, got, err, want)
+		}
+		if private := strings.HasPrefix(list, "10."); private != strings.Contains(stderr.String(), "10.0.0.0/8") {
+			t.Errorf("%q gives the notice %q", list, &stderr)
+		}
+	}
+}

@@ -1,0 +1,62 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+func newBan(e *env) *cobra.Command {
+	var request client.BanRequest
+	var file string
+	cmd := e.reporting(&cobra.Command{
+		Use:   "ban ADDRESS|CIDR...",
+		Short: "Drop everything from a source, open connections too",
+		Long: `Drop everything from these sources, open connections too. Either all are banned, or none.
+Once this returns, the bans outlast a crash, a restart and a reboot.`,
+		Example: `  xdplimit ban 203.0.113.7 --for 10min --reason "password guessing"
+  xdplimit ban 203.0.113.0/24 --dry-run
+  xdplimit ban --file - --permanent --tag scanners <scanners.txt`,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, args []string) (err error) {
+			if len(args) == 0 && file == "" {
+				return usageErrorf("name an address to ban, or a --file of them")
+			}
+			if request.Addresses, err = e.addresses(args, file, request.Force); err != nil {
+				return err
+			}
+			result, err := agent.Ban(ctx, request)
+			if err != nil {
+				return err
+			}
+			return report(e, result, func(p *page, result client.BanResult) { describeBan(p, request, result) })
+		}),
+	})
+	flags := cmd.Flags()
+	termFlag(cmd, &request.For)
+	flags.BoolVar(&request.Permanent, "permanent", false, "ban until unban")
+	flags.StringVar(&request.Reason, "reason", "", "`text` for the list of bans and the log")
+	flags.StringVar(&request.Tag, "tag", "", "an `owner`, whose bans can be lifted apart from others'")
+	flags.BoolVar(&request.DryRun, "dry-run", false, "list the connections that it would cut, and change nothing")
+	addressFileFlag(cmd, &file)
+	forceFlag(cmd, &request.Force)
+	cmd.MarkFlagsMutuallyExclusive("for", "permanent")
+	return cmd
+}
+
+func describeBan(p *page, request client.BanRequest, result client.BanResult) {
+	who, term := nameAddresses(request.Addresses), "permanently"
+	if result.Expires != nil {
+		term = "until " + moment(*result.Expires)
+	}
+	if !request.DryRun {
+		p.linef("Banned %s %s.", who, term)
+		if result.Shortened > 0 {
+			p.linef("That replaced %s.", count(result.Shortened, "longer ban", "longer bans"))
+		}
+		return
+	}
+	p.linef("Would ban %s %s, and cut %s.", who, term, count(len(result.Cut), "connection", "connections"))
+	flowTable.print(p, result.Cut)
+}

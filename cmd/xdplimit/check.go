@@ -1,0 +1,97 @@
+package main
+
+import (
+	"context"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/agent"
+	"github.com/xdplimit/xdplimit/internal/feeds"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+type checkReport struct {
+	File     string        `json:"file"`
+	Mode     policy.Mode   `json:"mode"`
+	Rules    []checkedRule `json:"rules"`
+	Lists    []client.List `json:"lists"`
+	Warnings []string      `json:"warnings"`
+}
+
+type checkedRule struct {
+	Name        string   `json:"name"`
+	Description []string `json:"description"`
+}
+
+func newCheck(e *env) *cobra.Command {
+	var file string
+	var fetch bool
+	cmd := e.reporting(&cobra.Command{
+		Use:   "check",
+		Short: "Validate a policy, and say what each rule allows at worst",
+		Long: `Validate a policy and the files that it lists, and say what each rule allows at worst.
+It needs no root and no agent, and changes nothing.`,
+		Args: takes(0, "its file as --policy FILE"),
+		RunE: action(func(ctx context.Context, _ []string) error {
+			result, err := e.check(ctx, file, fetch)
+			if err != nil {
+				return err
+			}
+			return report(e, result, describeCheck)
+		}),
+	})
+	e.policyFlag(cmd, &file)
+	cmd.Flags().BoolVar(&fetch, "fetch", false, "download each URL, in place of reading the agent's copy")
+	return cmd
+}
+
+func (e *env) check(ctx context.Context, file string, fetch bool) (checkReport, error) {
+	p, err := policy.Load(file)
+	if err != nil {
+		return checkReport{}, err
+	}
+	sources := feeds.New(e.stateDir, nil)
+	defer sources.Close()
+	lists, err := agent.ResolveLists(sources, p)
+	if err != nil {
+		return checkReport{}, err
+	}
+	if fetch {
+		lists = sources.Fetch(ctx, lists)
+	}
+	result := checkReport{File: file, Mode: p.Mode, Rules: make([]checkedRule, len(p.Rules))}
+	for i, rule := range p.Rules {
+		result.Rules[i] = checkedRule{Name: rule.Name, Description: rule.Describe()}
+	}
+	result.Lists, result.Warnings = agent.DescribeLists(lists.Sources())
+	return result, nil
+}
+
+func describeCheck(p *page, result checkReport) {
+	p.linef("%s is valid. Traffic that matches no rule passes.", result.File)
+	if result.Mode == policy.Observe {
+		p.linef("It is in observe mode: all that follows is counted, and nothing is dropped.")
+	}
+	for _, rule := range result.Rules {
+		p.heading("Rule " + rule.Name)
+		for _, sentence := range rule.Description {
+			p.linef("  %s", sentence)
+		}
+	}
+	listTable.print(p, result.Lists)
+	p.labelled("Warning", result.Warnings)
+}
+
+var listTable = table[client.List]{
+	header: []string{"LIST", "SOURCE", "ENTRIES", "IPV4 ADDRESSES", "FETCHED"},
+	cells: func(list client.List) []string {
+		fetched := "-"
+		if !list.Checked.IsZero() {
+			fetched = seconds(time.Since(list.Checked)) + " ago"
+		}
+		return []string{list.List, list.Source, strconv.Itoa(list.Entries), strconv.FormatUint(list.IPv4Addresses, 10), fetched}
+	},
+}

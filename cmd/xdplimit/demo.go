@@ -1,0 +1,103 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/demo"
+)
+
+func newDemo(e *env) *cobra.Command {
+	return e.reporting(&cobra.Command{
+		Use:   "demo",
+		Short: "Watch the limiter save a web server from a flood",
+		Long: `Run a web server, a fair client and a flooder, first with the limiter off and then with it on.
+It all happens in network namespaces of its own: your interfaces and your agent are not touched.`,
+		Args: noArguments,
+		RunE: action(func(ctx context.Context, _ []string) error {
+			ctx, cancel := e.untilSignal(ctx)
+			defer cancel()
+			lab, err := demo.Open()
+			if err != nil {
+				return err
+			}
+			result, err := e.playDemo(ctx, lab)
+			if err := errors.Join(cmp.Or(context.Cause(ctx), err), lab.Close()); err != nil {
+				return err
+			}
+			return report(e, result, describeDemo)
+		}),
+	})
+}
+
+// untilSignal returns a context that ends with any signal that would have ended the process.
+func (e *env) untilSignal(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	signals := make(chan os.Signal, 1)
+	e.notify(signals, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
+	go func() {
+		select {
+		case <-signals:
+			cancel(errors.New("interrupted"))
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+type demoReport struct {
+	Off      demo.Round       `json:"off"`
+	On       demo.Round       `json:"on"`
+	Counters []client.Counter `json:"counters"`
+}
+
+func (e *env) playDemo(ctx context.Context, lab *demo.Lab) (result demoReport, err error) {
+	narrate := func(format string, args ...any) {
+		if !e.json {
+			fmt.Fprintf(e.stdout, format+"\n", args...)
+		}
+	}
+	narrate("A web server can answer %d requests a second. A fair client makes %d a second, and a flooder %d.\n",
+		demo.ServerCapacity, demo.FairRate, demo.FloodRate)
+	narrate("%s with the limiter off...", demo.RoundTime)
+	if result.Off, err = lab.Round(ctx); err != nil {
+		return result, err
+	}
+	narrate("%s with it on: xdplimit %s", demo.RoundTime, strings.Join(demo.AgentArgs, " "))
+	if err := lab.StartLimiter(ctx); err != nil {
+		return result, err
+	}
+	if result.On, err = lab.Round(ctx); err != nil {
+		return result, err
+	}
+	status, err := lab.Status(ctx)
+	result.Counters = status.Counters
+	return result, err
+}
+
+func describeDemo(p *page, result demoReport) {
+	p.heading("LIMITER", "VISITOR", "REQUESTS", "SERVED", "SERVER TOO BUSY", "DROPPED", "MEDIAN TIME")
+	row := func(limiter, visitor string, got demo.Outcome) {
+		median := "-"
+		if got.Served > 0 {
+			median = fmt.Sprintf("%.0f ms", got.MedianMS)
+		}
+		p.row(limiter, visitor, strconv.Itoa(got.Attempts), fmt.Sprintf("%d (%d%%)", got.Served, 100*got.Served/got.Attempts),
+			strconv.Itoa(got.Overloaded), strconv.Itoa(got.Dropped), median)
+	}
+	row("off", "fair client", result.Off.Fair)
+	row("off", "flooder", result.Off.Flooder)
+	row("on", "fair client", result.On.Fair)
+	row("on", "flooder", result.On.Flooder)
+	p.heading("What `xdplimit status` counted:")
+	counterTable.print(p, result.Counters)
+}

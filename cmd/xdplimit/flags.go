@@ -1,0 +1,58 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// setting adds a flag that a variable can set too, as XDPLIMIT_PIN_DIR does --pin-dir. The flag wins.
+func (e *env) setting(flags *pflag.FlagSet, value *string, name, fallback, usage string) {
+	variable := "XDPLIMIT_" + strings.ToUpper(strings.ReplaceAll(name, "-", "_"))
+	flags.StringVar(value, name, cmp.Or(e.getenv(variable), fallback), fmt.Sprintf("%s [$%s]", usage, variable))
+}
+
+func (e *env) policyFlag(cmd *cobra.Command, path *string) {
+	e.setting(cmd.Flags(), path, "policy", "/etc/xdplimit/policy.yaml", "policy `file`")
+}
+
+func interfaceFlag(cmd *cobra.Command, names *[]string) {
+	cmd.Flags().StringSliceVarP(names, "interface", "i", nil,
+		"`name` or glob of an interface (default: the policy's, or those with a default route)")
+}
+
+func forceFlag(cmd *cobra.Command, force *bool) {
+	cmd.Flags().BoolVar(force, "force", false, "go ahead even if that would cut off an SSH session or the gateway")
+}
+
+// durationFlag adds a flag that reads times as a policy does: 90s, 10min, 7d.
+func durationFlag(cmd *cobra.Command, value *client.Duration, name, usage string) {
+	cmd.Flags().Func(name, usage, func(text string) error {
+		parsed, err := policy.ParseDuration(text)
+		*value = client.Duration(parsed)
+		return err
+	})
+}
+
+func termFlag(cmd *cobra.Command, value *client.Duration) {
+	durationFlag(cmd, value, "for", "how long: a `time` such as 90s, 10min or 7d (default "+
+		policy.FormatDuration(client.DefaultTerm)+")")
+}
+
+// takes checks the number of arguments, and names what is missing.
+func takes(count int, what string) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) != count {
+			return fmt.Errorf("%s takes %s", cmd.Name(), what)
+		}
+		return nil
+	}
+}
+
+var noArguments = takes(0, "no arguments, only flags")

@@ -1,0 +1,123 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testagent"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+// A lab is the real binary on a server that listens on one port, and clients across a veth.
+type lab struct {
+	*testagent.Host
+	t    *testing.T
+	pair *netlab.Pair
+}
+
+var (
+	service = netip.AddrPortFrom(netlab.IPv4.Server, 80)
+	alice   = netlab.IPv4.Clients[0]
+	bob     = netlab.IPv4.Clients[1]
+
+	// No token comes back during a test, so these allow each source exactly two connections.
+	twoByFlags  = []string{"-i", netlab.ServerInterface, "--rate", "1/d", "--burst", "2"}
+	twoByPolicy = onServer + "rules: [{name: web, match: {protocol: tcp}, limits: [{connections: 1/d, burst: 2}]}]\n"
+)
+
+const onServer = "interfaces: " + netlab.ServerInterface + "\n"
+
+func blocking(source netip.Addr) string { return fmt.Sprintf("%sblock: %s\n", onServer, source) }
+
+func newLab(t *testing.T) *lab {
+	t.Helper()
+	t.Parallel()
+	pair := testnet.NewPair(t)
+	listener, err := pair.Server.ListenTCP(service)
+	must(t, err)
+	t.Cleanup(func() { listener.Close() })
+	return &lab{Host: testagent.New(t, pair.Server), t: t, pair: pair}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (l *lab) dial(from netip.Addr, patience time.Duration) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(l.t.Context(), patience)
+	defer cancel()
+	conn, err := l.pair.Client.DialTCP(ctx, from, service)
+	if err == nil {
+		l.t.Cleanup(func() { conn.Close() })
+	}
+	return conn, err
+}
+
+// connects opens connections, which stay open.
+func (l *lab) connects(from netip.Addr, times int) {
+	l.t.Helper()
+	for i := range times {
+		if _, err := l.dial(from, 20*time.Second); err != nil {
+			l.t.Fatalf("connection %d of %d from %s: %v", i+1, times, from, err)
+		}
+	}
+}
+
+func (l *lab) isRefused(from netip.Addr) {
+	l.t.Helper()
+	if _, err := l.dial(from, 150*time.Millisecond); err == nil {
+		l.t.Fatalf("%s could connect", from)
+	}
+}
+
+// isBare checks that nothing is attached or pinned, and that no socket is left.
+func (l *lab) isBare() {
+	l.t.Helper()
+	link, err := l.Namespace.Netlink.LinkByName(netlab.ServerInterface)
+	must(l.t, err)
+	if xdp := link.Attrs().Xdp; xdp != nil && xdp.Attached {
+		l.t.Error("an XDP program is attached")
+	}
+	for _, path := range []string{l.PinDir, l.Socket()} {
+		if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+			l.t.Errorf("%s is left behind: %v", path, err)
+		}
+	}
+}
+
+// fails runs a command that must give an exit status, and one line that holds each of the words.
+func (l *lab) fails(status int, words string, args ...string) {
+	l.t.Helper()
+	l.failed(l.Try(args...), status, words)
+}
+
+func (l *lab) failed(result testagent.Result, status int, words string) {
+	l.t.Helper()
+	if result.Status != status || strings.Count(result.Stderr, "\n") != 1 {
+		l.t.Fatalf("got exit status %d, want %d and one line:\n%s", result.Status, status, result.Stderr)
+	}
+	l.holds(result.Stderr, strings.Fields(words)...)
+}
+
+func (l *lab) holds(text string, parts ...string) {
+	l.t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			l.t.Errorf("%q is not in:\n%s", part, text)
+		}
+	}
+}
+
+func (l *lab) warnings() string { return strings.Join(l.Status().Warnings, "\n") }

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+func newLimit(e *env) *cobra.Command {
+	cmd := parent("limit", "Change a limit at once, without a reload")
+	cmd.AddCommand(newLimitSet(e), newLimitReset(e))
+	return cmd
+}
+
+var oneRule = takes(1, "the name of one rule")
+
+func newLimitSet(e *env) *cobra.Command {
+	var request client.SetLimitRequest
+	cmd := e.reporting(&cobra.Command{
+		Use:   "set RULE --rate RATE",
+		Short: "Give a limit a new rate",
+		Long: `Give a limit a new rate. It lasts through reloads and restarts, until it is reset or the policy
+changes that limit. No bucket is refilled. The rule of run --rate is named "default".`,
+		Example: "  xdplimit limit set web --limit 2 --rate 100/min",
+		Args:    oneRule,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, args []string) error {
+			request.Rule = args[0]
+			limits, err := agent.SetLimit(ctx, request)
+			if err != nil {
+				return err
+			}
+			return report(e, limits, describeLimits)
+		}),
+	})
+	flags := cmd.Flags()
+	flags.IntVar(&request.Number, "limit", 0, "which of the rule's limits, by its `number` in status")
+	flags.StringVar(&request.Rate, "rate", "", "the new `rate`, such as 5/s, 30/min or 10MB/s")
+	flags.Uint64Var(&request.Burst, "burst", 0, "the most at once (default: the `count` in the rate)")
+	_ = cmd.MarkFlagRequired("rate") // fails only for a flag that does not exist
+	return cmd
+}
+
+func newLimitReset(e *env) *cobra.Command {
+	return e.reporting(&cobra.Command{
+		Use:   "reset RULE",
+		Short: "Return a rule's limits to those of the policy",
+		Args:  oneRule,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, args []string) error {
+			limits, err := agent.ResetLimits(ctx, client.ResetLimitsRequest{Rule: args[0]})
+			if err != nil {
+				return err
+			}
+			return report(e, limits, describeLimits)
+		}),
+	})
+}
+
+func describeLimits(p *page, limits []client.Limit) {
+	p.row("RULE", "LIMIT", "IN FORCE")
+	for _, limit := range limits {
+		inForce := limit.Effective
+		if limit.Overridden {
+			inForce += " (set by hand; the policy has " + limit.Configured + ")"
+		}
+		p.row(limit.Rule, strconv.Itoa(limit.Number), inForce)
+	}
+}

@@ -1,0 +1,43 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+func newReload(e *env) *cobra.Command {
+	var request client.ReloadRequest
+	cmd := e.reporting(&cobra.Command{
+		Use:   "reload",
+		Short: "Apply the policy file again",
+		Long: `Apply the agent's policy file again, with the lists that it names. SIGHUP does the same.
+
+The change leaves no gap, refills no bucket and lifts no ban. A bad policy changes nothing.`,
+		Example: "  xdplimit reload --revert-after 60s    # then, from a new login: xdplimit confirm",
+		Args:    noArguments,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, _ []string) error {
+			applied, err := agent.Reload(ctx, request)
+			if err != nil {
+				return err
+			}
+			return report(e, applied, describePolicy)
+		}),
+	})
+	forceFlag(cmd, &request.Force)
+	durationFlag(cmd, &request.RevertAfter, "revert-after", "go back after this `time`, unless confirm comes")
+	return cmd
+}
+
+func describePolicy(p *page, applied client.Policy) {
+	origin := applied.File
+	if origin == "" {
+		origin = "the flags of `run`"
+	}
+	p.linef("Policy: %s from %s, in %s mode.", count(applied.Rules, "rule", "rules"), origin, applied.Mode)
+	if applied.RevertAt != nil {
+		p.linef("The one before it comes back at %s, unless you run `xdplimit confirm`.", moment(*applied.RevertAt))
+	}
+}

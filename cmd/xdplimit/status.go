@@ -1,0 +1,94 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+func newStatus(e *env) *cobra.Command {
+	return e.reporting(&cobra.Command{
+		Use:   "status",
+		Short: "Show where the filter is attached, its limits and its counters",
+		Long:  "Show where the filter is attached, its limits and its counters. It exits 0 only while the agent is enforcing.",
+		Args:  noArguments,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, _ []string) error {
+			ctx, cancel := withPatience(ctx, statusPatience)
+			defer cancel()
+			status, err := agent.Status(ctx)
+			if errors.Is(err, client.ErrNoAgent) && e.hasPins() {
+				return fmt.Errorf("%w; the filter that one left in %s holds until `xdplimit detach`", err, e.pinDir)
+			}
+			if err != nil {
+				return err
+			}
+			if err := report(e, status, describeStatus); err != nil {
+				return err
+			}
+			return notEnforcing[status.State]
+		}),
+	})
+}
+
+var notEnforcing = map[client.State]error{
+	client.Observing: errors.New("not enforcing: the policy is only observed"),
+	client.Gap:       errors.New("not enforcing: there is a gap in the filter"),
+}
+
+func (e *env) hasPins() bool {
+	pins, _ := os.ReadDir(e.pinDir) // no folder, no pins
+	return len(pins) > 0
+}
+
+func describeStatus(p *page, status client.Status) {
+	p.linef("State: %s (agent %s, process %d, up %s).",
+		status.State, status.Version, status.PID, seconds(time.Since(status.Started)))
+	describePolicy(p, status.Policy)
+	p.linef("Bans: %d by operators, %d automatic, %d observed. Timed allowances: %d.",
+		status.Bans.Operator, status.Bans.Automatic, status.Bans.Observed, status.Bans.Allowances)
+	interfaceTable.print(p, status.Interfaces)
+	if len(status.Limits) > 0 {
+		p.row()
+		describeLimits(p, status.Limits)
+	}
+	listTable.print(p, status.Lists)
+	counterTable.print(p, status.Counters)
+	p.labelled("Gap", status.Gaps)
+	p.labelled("Warning", status.Warnings)
+}
+
+var interfaceTable = table[client.Interface]{
+	header: []string{"INTERFACE", "FILTERED"},
+	cells: func(iface client.Interface) []string {
+		how := iface.Mode
+		switch {
+		case iface.Gap != "":
+			how = "no"
+		case iface.EgressOnly:
+			how = "no: only replies are watched"
+		case len(iface.Via) > 0:
+			how = "on " + strings.Join(iface.Via, ", ")
+		case iface.Fallback != "":
+			how += " (not native: " + iface.Fallback + ")"
+		}
+		if len(iface.Foreign) > 0 {
+			how += "; beside " + strings.Join(iface.Foreign, ", ")
+		}
+		return []string{iface.Name, how}
+	},
+}
+
+var counterTable = table[client.Counter]{
+	header: []string{"RULE", "VERDICT", "REASON", "PACKETS", "BYTES"},
+	cells: func(c client.Counter) []string {
+		return []string{c.Rule, c.Verdict, c.Reason, strconv.FormatUint(c.Packets, 10), strconv.FormatUint(c.Bytes, 10)}
+	},
+}

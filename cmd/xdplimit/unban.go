@@ -1,0 +1,47 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+func newUnban(e *env) *cobra.Command {
+	var request client.UnbanRequest
+	var file string
+	cmd := e.reporting(&cobra.Command{
+		Use:   "unban ADDRESS|CIDR... | --since TIME",
+		Short: "Lift bans, automatic ones too",
+		Long: `Lift the bans of these addresses and of all inside these prefixes, or the bans made lately.
+It also clears the sources' buckets, and the record that makes an automatic ban double.`,
+		Example: `  xdplimit unban 203.0.113.7
+  xdplimit unban --since 10m --tag fail2ban`,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, args []string) (err error) {
+			if byAddress := len(args) > 0 || file != ""; byAddress == (request.Since > 0) {
+				return usageErrorf("unban takes either addresses or --since")
+			}
+			if request.Addresses, err = e.addresses(args, file, true); err != nil {
+				return err
+			}
+			result, err := agent.Unban(ctx, request)
+			if err != nil {
+				return err
+			}
+			return report(e, result, describeUnban)
+		}),
+	})
+	durationFlag(cmd, &request.Since, "since", "lift the bans made within this `time`")
+	cmd.Flags().StringVar(&request.Tag, "tag", "", "lift only the bans of this `owner`")
+	addressFileFlag(cmd, &file)
+	return cmd
+}
+
+func describeUnban(p *page, result client.UnbanResult) {
+	p.linef("Lifted %s.", count(result.Lifted, "ban", "bans"))
+	if len(result.Remaining) > 0 {
+		p.linef("Still banned by:")
+		banTable.print(p, result.Remaining)
+	}
+}

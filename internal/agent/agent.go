@@ -1,0 +1,112 @@
+// Package agent is the long-running half of xdplimit. It puts a policy in force, keeps it there, and carries out the
+// operator's commands. It is the only writer of the kernel's tables, and no packet ever waits for it.
+package agent
+
+import (
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/bans"
+	"github.com/xdplimit/xdplimit/internal/feeds"
+	"github.com/xdplimit/xdplimit/internal/store"
+	"github.com/xdplimit/xdplimit/loader"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// Config sets up an Agent.
+type Config struct {
+	// PolicyFile is read at the start and on each reload, unless Policy is set.
+	PolicyFile string
+	Policy     *policy.Policy
+	// Interfaces and Observe, where set, override what the file says.
+	Interfaces []string
+	Observe    bool
+	Force      bool // start even if that would lock an operator out
+
+	Attach        loader.Mode
+	Socket        string
+	PinDir        string
+	StateDir      string
+	MetricsListen string // empty for none
+
+	Version string
+	Log     *slog.Logger
+}
+
+// Agent is safe for concurrent use. Commands take turns; Status needs no turn.
+type Agent struct {
+	cfg     Config
+	log     *slog.Logger
+	started time.Time
+
+	// These are set by Start, and are safe for concurrent use.
+	loader  *loader.Loader
+	feeds   *feeds.Feeds
+	events  *maps.EventReader
+	servers []server
+	revert  *time.Timer
+	stopped chan struct{}
+	stopErr error // of a failed Detach; set before stopped is closed
+
+	// These serve Status.
+	view      atomic.Pointer[view]
+	banCounts atomic.Pointer[client.BanCounts]
+	tally     tally
+
+	// untidy says that a large piece of work has left memory to give back.
+	untidy atomic.Bool
+
+	// turn is a lock that can be waited for with a deadline. It guards all below.
+	turn        chan struct{}
+	state       *maps.State
+	datapath    *maps.Datapath
+	store       *store.Store // nil while it cannot be created
+	ledger      *bans.Ledger // nil while the store cannot be put in force
+	ledgerTries int
+	current     *edition
+	trial       *trial // nil unless a revert is pending
+	reloads     client.Reloads
+	gaps        gapWatch
+	replies     replyWatch
+	troubles    [concerns]error
+}
+
+var errStopped = client.Errorf(client.Failed, "the agent is stopping")
+
+// inTurn does work while no other command runs, and then shows its effects to Status.
+func (a *Agent) inTurn(work func() error) error {
+	a.turn <- struct{}{}
+	defer func() { <-a.turn }()
+	if a.isStopped() {
+		return errStopped
+	}
+	err := work()
+	if !a.isStopped() {
+		a.publish()
+	}
+	return err
+}
+
+// command is inTurn for an operator's action that has a result. It logs a refusal; the action logs its success.
+func command[Result any](a *Agent, name string, work func() (Result, error)) (result Result, err error) {
+	err = a.inTurn(func() (err error) {
+		result, err = work()
+		return classify(err)
+	})
+	if err != nil {
+		a.log.Warn(name+" failed", "error", err)
+	}
+	return result, err
+}
+
+func (a *Agent) isStopped() bool {
+	select {
+	case <-a.stopped:
+		return true
+	default:
+		return false
+	}
+}

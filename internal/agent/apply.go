@@ -1,0 +1,72 @@
+package agent
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/sockets"
+	"github.com/xdplimit/xdplimit/loader"
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+// apply puts another policy in force, or changes nothing.
+func (a *Agent) apply(next *edition) error {
+	// A policy tracks only what it needs, so the next one may need connections that this one never recorded: to it
+	// they would be strays, or hold no slot. The second seeding catches those that were opened meanwhile.
+	a.seed()
+	if err := a.commit(next, a.attach); err != nil {
+		return err
+	}
+	a.settle()
+	return nil
+}
+
+// settle follows up on a policy that has just been attached.
+func (a *Agent) settle() {
+	a.seed()
+	a.feeds.Follow(a.current.lists)
+	a.watchReplies()
+}
+
+// commit makes next the current edition, if swap succeeds in putting its programs in place.
+func (a *Agent) commit(next *edition, swap func(*edition, *maps.Datapath) error) error {
+	defer a.untidy.Store(true)
+	datapath, err := a.state.Prepare(next.policy, next.lists.Sets())
+	if err != nil {
+		return err
+	}
+	err = a.tally.aside(a.state, func() error {
+		return datapath.Commit(func() error { return swap(next, datapath) })
+	})
+	if err != nil {
+		datapath.Close()
+		return err
+	}
+	if a.datapath != nil {
+		a.datapath.Close()
+	}
+	a.datapath, a.current, next.applied = datapath, next, time.Now()
+	return nil
+}
+
+func (a *Agent) attach(e *edition, datapath *maps.Datapath) error {
+	return a.loader.Apply(loader.Selection{Interfaces: e.policy.Interfaces, Egress: e.policy.Egress}, datapath)
+}
+
+// seed tells the datapath of the connections that it did not see being opened.
+func (a *Agent) seed() {
+	var watched []string
+	for _, iface := range a.loader.Status().Interfaces {
+		if !iface.EgressOnly {
+			watched = append(watched, iface.Name)
+		}
+	}
+	connections, err := sockets.Connections(watched)
+	if seedErr := a.state.Seed(connections); seedErr != nil {
+		err = seedErr
+	}
+	if err != nil {
+		err = fmt.Errorf("connections that predate the filter may be taken for new ones: %w", err)
+	}
+	a.note(concernSeed, err)
+}

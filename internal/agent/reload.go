@@ -1,0 +1,88 @@
+package agent
+
+import (
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+// Reload puts the policy file in force, or changes nothing. A revert that is pending stays so: only Confirm ends it.
+func (a *Agent) Reload(request client.ReloadRequest) (client.Policy, error) {
+	return command(a, "reload", func() (client.Policy, error) {
+		if a.cfg.Policy != nil {
+			return client.Policy{}, client.Errorf(client.Refused,
+				"the agent runs on --rate, and has no file to reload: use `xdplimit limit set`, or restart it with --policy")
+		}
+		if err := a.countReload(a.reload(request)); err != nil {
+			return client.Policy{}, err
+		}
+		a.logPolicy("policy reloaded", "force", request.Force, "revert_after", request.RevertAfter.String())
+		return a.describePolicy(), nil
+	})
+}
+
+func (a *Agent) reload(request client.ReloadRequest) error {
+	next, err := a.readEdition()
+	if err != nil {
+		return err
+	}
+	if !request.Force {
+		if err := a.checkLockout(next); err != nil {
+			return err
+		}
+	}
+	if request.RevertAfter > 0 {
+		return a.applyOnTrial(next, time.Duration(request.RevertAfter))
+	}
+	if err := a.apply(next); err != nil {
+		return err
+	}
+	if a.trial == nil {
+		a.note(concernRevert, a.storeTrial(nil))
+	}
+	return nil
+}
+
+// refreshLists applies the policy in force again, with the newest copies of its feeds.
+func (a *Agent) refreshLists() {
+	next := *a.current
+	next.lists = a.feeds.Refreshed()
+	err := a.checkLockout(&next)
+	if err == nil {
+		err = a.commit(&next, a.attach)
+	}
+	if a.countReload(err) != nil {
+		a.feeds.NotApplied(err) // which logs it
+		return
+	}
+	a.feeds.Follow(next.lists)
+	a.logPolicy("lists refreshed")
+}
+
+// countReload records the result of a change of policy, and returns it.
+func (a *Agent) countReload(err error) error {
+	if err != nil {
+		a.reloads.Failed++
+		a.reloads.LastError = oneLine(err)
+		return err
+	}
+	a.reloads.Succeeded++
+	a.reloads.LastError = ""
+	return nil
+}
+
+func (a *Agent) describePolicy() client.Policy {
+	described := client.Policy{
+		File: a.cfg.PolicyFile, Mode: string(a.current.policy.Mode),
+		Rules: len(a.current.policy.Rules), Applied: a.current.applied,
+	}
+	if a.trial != nil {
+		described.RevertAt = new(a.trial.deadline)
+	}
+	return described
+}
+
+func (a *Agent) logPolicy(message string, attributes ...any) {
+	p := a.describePolicy()
+	a.log.With("file", p.File, "mode", p.Mode, "rules", p.Rules).Info(message, attributes...)
+}

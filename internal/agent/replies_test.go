@@ -1,0 +1,30 @@
+package agent
+
+import (
+	"testing"
+
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+func TestReplyWatch(t *testing.T) {
+	var watch replyWatch
+	for _, step := range []struct {
+		why              string
+		passed, answered uint64
+		silent           bool
+	}{
+		{"no traffic", 0, 0, false},
+		{"the answer may be on its way", 1, 0, false},
+		{"no SYN was ever answered", 1, 0, true},
+		{"an answer ends it", 2, 1, false},
+		{"a scan of filtered ports", 50, 1, false},
+		{"is no reason", 50, 1, false},
+		{"a long run is, but not at once", 2 + unansweredLater, 1, false},
+		{"only when it stays unanswered", 2 + unansweredLater, 1, true},
+		{"new tables start over", 0, 0, false},
+	} {
+		if got := watch.silent(maps.Health{SYNsPassed: step.passed, SYNsAnswered: step.answered}); got != step.silent {
+			t.Errorf("%s: silent is %t", step.why, got)
+		}
+	}
+}
