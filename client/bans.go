@@ -39,7 +39,7 @@ type BanResult struct {
 	Cut       []Flow     `json:"cut,omitzero"` // of a dry run: the connections that would be cut
 }
 
-// UnbanRequest lifts the bans inside Addresses, or else those made in the last Since.
+// UnbanRequest lifts the bans inside Addresses that were made in the last Since. It needs at least one of the two.
 type UnbanRequest struct {
 	Addresses []Address `json:"addresses,omitempty"`
 	Since     Duration  `json:"since,omitempty"`

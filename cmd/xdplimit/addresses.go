@@ -39,7 +39,7 @@ func (e *env) addresses(args []string, file string, private bool) ([]client.Addr
 		fmt.Fprintf(e.stderr, "xdplimit: left out %v, which may be this host's own network; --force includes them\n",
 			list.LeftOut)
 	}
-	return append(addresses, separate(set, list.Entries)...), nil
+	return slices.Concat(addresses, separate(set, list.Entries)), nil
 }
 
 func (e *env) readList(path string) (*blocklist.List, error) {

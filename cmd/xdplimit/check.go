@@ -92,6 +92,7 @@ var listTable = table[client.List]{
 		if !list.Checked.IsZero() {
 			fetched = seconds(time.Since(list.Checked)) + " ago"
 		}
-		return []string{list.List, list.Source, strconv.Itoa(list.Entries), strconv.FormatUint(list.IPv4Addresses, 10), fetched}
+		addresses := strconv.FormatUint(list.IPv4Addresses, 10)
+		return []string{list.List, list.Source, strconv.Itoa(list.Entries), addresses, fetched}
 	},
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/netip"
 	"os"
 	"strings"
@@ -48,28 +47,28 @@ func newLab(t *testing.T) *lab {
 	return &lab{Host: testagent.New(t, pair.Server), t: t, pair: pair}
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
+func must(tb testing.TB, err error) {
+	tb.Helper()
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 }
 
-func (l *lab) dial(from netip.Addr, patience time.Duration) (net.Conn, error) {
+func (l *lab) dial(from netip.Addr, patience time.Duration) error {
 	ctx, cancel := context.WithTimeout(l.t.Context(), patience)
 	defer cancel()
 	conn, err := l.pair.Client.DialTCP(ctx, from, service)
 	if err == nil {
 		l.t.Cleanup(func() { conn.Close() })
 	}
-	return conn, err
+	return err
 }
 
 // connects opens connections, which stay open.
 func (l *lab) connects(from netip.Addr, times int) {
 	l.t.Helper()
 	for i := range times {
-		if _, err := l.dial(from, 20*time.Second); err != nil {
+		if err := l.dial(from, 20*time.Second); err != nil {
 			l.t.Fatalf("connection %d of %d from %s: %v", i+1, times, from, err)
 		}
 	}
@@ -77,7 +76,7 @@ func (l *lab) connects(from netip.Addr, times int) {
 
 func (l *lab) isRefused(from netip.Addr) {
 	l.t.Helper()
-	if _, err := l.dial(from, 150*time.Millisecond); err == nil {
+	if err := l.dial(from, 150*time.Millisecond); err == nil {
 		l.t.Fatalf("%s could connect", from)
 	}
 }

@@ -193,8 +193,9 @@ func TestChangedFeedAppliesThePolicyInForce(t *testing.T) {
 
 func TestUnwatchedExitNamesTheCure(t *testing.T) {
 	l := newLab(t)
+	address := netip.MustParsePrefix("198.51.100.1/24")
 	must(t, netlab.Connect(
-		netlab.End{Namespace: l.pair.Server, Interface: "exit", Addresses: []netip.Prefix{netip.MustParsePrefix("198.51.100.1/24")}},
+		netlab.End{Namespace: l.pair.Server, Interface: "exit", Addresses: []netip.Prefix{address}},
 		netlab.End{Namespace: l.pair.Client, Interface: "far"}))
 	must(t, l.Namespace.AddRoute("exit", netip.MustParsePrefix("203.0.113.0/24"), netip.MustParseAddr("198.51.100.2")))
 	l.WritePolicy(twoByPolicy)

@@ -91,5 +91,6 @@ const (
 
 // withPatience ends a context when the agent should long have answered.
 func withPatience(ctx context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, patience, fmt.Errorf("it was silent for %s: kill it, which leaves the filter in force", patience))
+	cause := fmt.Errorf("it was silent for %s: kill it, which leaves the filter in force", patience)
+	return context.WithTimeoutCause(ctx, patience, cause)
 }

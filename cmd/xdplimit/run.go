@@ -56,7 +56,8 @@ Ctrl-C detaches. SIGTERM and a crash leave the filter in force, for the next age
 	flags.BoolVar(&o.rule.Observe, "observe", false, "count and report, but drop nothing")
 	forceFlag(cmd, &o.config.Force)
 	e.setting(flags, &o.attach, "attach", string(loader.Auto), "`mode`: auto, native, generic or tc")
-	e.setting(flags, &o.config.MetricsListen, "metrics-listen", "127.0.0.1:9847", "`address` for /metrics and /healthz, or off")
+	e.setting(flags, &o.config.MetricsListen, "metrics-listen", "127.0.0.1:9847",
+		"`address` for /metrics and /healthz, or off")
 	e.setting(flags, &o.logFormat, "log-format", "text", "`format` of the log: text or json")
 	return cmd
 }

@@ -18,7 +18,7 @@ func newStatus(e *env) *cobra.Command {
 	return e.reporting(&cobra.Command{
 		Use:   "status",
 		Short: "Show where the filter is attached, its limits and its counters",
-		Long:  "Show where the filter is attached, its limits and its counters. It exits 0 only while the agent is enforcing.",
+		Long:  "Show where the filter is attached, its limits and its counters. It exits 0 only while enforcing.",
 		Args:  noArguments,
 		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, _ []string) error {
 			ctx, cancel := withPatience(ctx, statusPatience)

@@ -19,11 +19,11 @@ It also clears the sources' buckets, and the record that makes an automatic ban 
 		Example: `  xdplimit unban 203.0.113.7
   xdplimit unban --since 10m --tag fail2ban`,
 		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, args []string) (err error) {
-			if byAddress := len(args) > 0 || file != ""; byAddress == (request.Since > 0) {
-				return usageErrorf("unban takes either addresses or --since")
-			}
 			if request.Addresses, err = e.addresses(args, file, true); err != nil {
 				return err
+			}
+			if len(request.Addresses) == 0 && (request.Since == 0 || file != "") {
+				return usageErrorf("unban takes addresses, a --file that holds some, or --since")
 			}
 			result, err := agent.Unban(ctx, request)
 			if err != nil {

@@ -98,7 +98,11 @@ func (a *Agent) rehearseBan(ban bans.Request) (client.BanResult, error) {
 // Unban lifts bans, and clears their sources' buckets and record.
 func (a *Agent) Unban(request client.UnbanRequest) (client.UnbanResult, error) {
 	return ledgerCommand(a, "unban", request.Addresses, func(prefixes []netip.Prefix) (client.UnbanResult, error) {
-		lifted, err := a.ledger.Unban(bans.Selection{Prefixes: prefixes, Since: time.Duration(request.Since), Tag: request.Tag})
+		if len(prefixes) == 0 && request.Since == 0 { // a tag beside an empty list must not lift all of its bans
+			return client.UnbanResult{}, client.Errorf(client.Invalid, "name an address to unban, or a time with --since")
+		}
+		selection := bans.Selection{Prefixes: prefixes, Since: time.Duration(request.Since), Tag: request.Tag}
+		lifted, err := a.ledger.Unban(selection)
 		if err != nil {
 			return client.UnbanResult{}, err
 		}
@@ -109,7 +113,8 @@ func (a *Agent) Unban(request client.UnbanRequest) (client.UnbanResult, error) {
 		if result.Lifted > smallBatch {
 			a.untidy.Store(true)
 		}
-		logEach(a.log.With("since", request.Since.String(), "tag", request.Tag, "lifted", result.Lifted), "unbanned", prefixes)
+		log := a.log.With("since", request.Since.String(), "tag", request.Tag, "lifted", result.Lifted)
+		logEach(log, "unbanned", prefixes)
 		return result, nil
 	})
 }

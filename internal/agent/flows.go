@@ -41,7 +41,7 @@ func (a *Agent) flowsCutBy(prefixes []netip.Prefix) []client.Flow {
 func describeFlow(flow maps.Flow) client.Flow {
 	return client.Flow{
 		Protocol: flow.Protocol.String(), Local: flow.Local, Remote: flow.Remote, Outbound: flow.Outbound,
-		State: string(flow.State), Age: client.Duration(flow.Age), ExpiresIn: client.Duration(flow.ExpiresIn),
+		State: flow.State, Age: client.Duration(flow.Age), ExpiresIn: client.Duration(flow.ExpiresIn),
 	}
 }
 

@@ -127,9 +127,10 @@ func (a *Agent) resume() error {
 		a.note(concernRevert, a.storeTrial(nil))
 		return nil
 	}
-	if time.Until(record.Deadline) > 0 {
+	if now := time.Now(); record.Deadline.After(now) {
 		if err = a.beginAfresh(); err == nil {
-			a.beginTrial(&trial{deadline: record.Deadline, fallback: &edition{text: record.Text}})
+			deadline := now.Add(record.Deadline.Sub(now)) // on the monotonic clock, as the timer is
+			a.beginTrial(&trial{deadline: deadline, fallback: &edition{text: record.Text}})
 			return nil
 		}
 		// To stop here would leave the unconfirmed policy in the kernel for good.
