@@ -113,6 +113,7 @@ type Limit struct {
 	Rate      Rate          // zero for Concurrent
 	Burst     uint64        // the most at once: a bucket's size, a window's count, or the open connections
 	Observe   bool
+	Shared    bool // it holds across the fleet
 }
 
 // Counted is what a limit counts.
