@@ -1,6 +1,6 @@
 # docs/development.md describes the targets and the variables.
 
-TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client
+TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client prometheus
 BPF_TOOLS      := clang-19 llvm-19 libbpf-dev linux-libc-dev
 GUEST_TOOLS    := qemu-system-x86 busybox-static cpio kmod xz-utils
 GUEST_KERNELS  := linux-image-cloud-amd64 linux-image-6.12-cloud-amd64
