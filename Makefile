@@ -1,10 +1,10 @@
 # docs/development.md describes the targets and the variables.
 
-TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client prometheus
+TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client prometheus redis-server redis-sentinel fail2ban
 BPF_TOOLS      := clang-19 llvm-19 libbpf-dev linux-libc-dev
 GUEST_TOOLS    := qemu-system-x86 busybox-static cpio kmod xz-utils
 GUEST_KERNELS  := linux-image-cloud-amd64 linux-image-6.12-cloud-amd64
-GUEST_PACKAGES := ./maps/... ./loader/... ./internal/netlab/...
+GUEST_PACKAGES := ./maps/... ./loader/... ./internal/netlab/... ./internal/doctor/...
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/xdplimit
 GOLANGCI_VERSION := v2.15.0
