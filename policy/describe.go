@@ -24,6 +24,9 @@ func (l Limit) String() string {
 	if l.Prefix != defaultPrefixes[l.Per] {
 		s += fmt.Sprintf(" (/%d, /%d)", l.Prefix.IPv4, l.Prefix.IPv6)
 	}
+	if l.Shared {
+		s += ", shared"
+	}
 	if l.Observe {
 		s += ", observed"
 	}
@@ -83,6 +86,9 @@ func (r Rule) describeBan() string {
 	if r.Ban.Scope == ScopeHost {
 		scope = "the whole host"
 	}
+	if r.Ban.Shared {
+		scope += " on every node"
+	}
 	s := fmt.Sprintf("%s a source from %s for %s after %s within %s",
 		verb, scope, FormatDuration(r.Ban.For), plural(fmt.Sprint(r.Ban.After), "refusal"), FormatDuration(r.Ban.Within))
 	if r.Ban.Max > r.Ban.For {
@@ -97,6 +103,9 @@ func (l Limit) describe() string {
 		s = "Observed: would allow "
 	}
 	s += l.describeKey()
+	if l.isSettled() {
+		s += ", across the fleet,"
+	}
 	atOnce := l.Counts.describe(l.Counts.format(l.Burst))
 	switch {
 	case l.Counts == Concurrent:

@@ -134,6 +134,7 @@ func readLimit(n *node) (Limit, error) {
 		field{"algorithm", text(d.setAlgorithm)},
 		field{"burst", text(d.setBurst)},
 		field{"observe", into(&d.Observe, parseBool)},
+		field{"shared", into(&d.Shared, parseBool)},
 	))
 	if err != nil {
 		return Limit{}, err

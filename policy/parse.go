@@ -82,6 +82,7 @@ func (b *builder) read(root *node) error {
 		{"allow", b.listInto(&p.Allow, "allow")},
 		{"block", b.listInto(&p.Block, "block")},
 		{"groups", b.readGroups},
+		{"fleet", b.readFleet},
 		{"rules", anyNumberOf(b.readRule)},
 	})
 	if err != nil {

@@ -22,6 +22,7 @@ type Policy struct {
 	Egress     []string // further interfaces that replies leave by
 	Mode       Mode
 	Capacity   Capacity
+	Fleet      *Fleet // nil if the node is on its own
 
 	// Lists holds every address list once: Allow, Block, the groups, and those written inside rules.
 	Lists        []*AddressList
@@ -167,6 +168,7 @@ type Ban struct {
 	Within   time.Duration
 	For, Max time.Duration // For doubles on each repeat, up to Max
 	Scope    Scope
+	Shared   bool // it holds on every node of the fleet
 }
 
 // Scope is what an automatic ban covers.

@@ -47,6 +47,9 @@ func (b *builder) readRule(n *node) error {
 		return fault("rule "+quote(r.Name)+" has neither limits nor an action",
 			"add limits, or an action for all that it matches: pass, drop or reject")
 	}
+	if err := r.checkShared(n, b.policy.Fleet); err != nil {
+		return err
+	}
 	b.policy.Rules = append(b.policy.Rules, r)
 	b.ruleLines = append(b.ruleLines, n.line)
 	return nil
@@ -107,6 +110,7 @@ func (r *Rule) readBan(n *node) error {
 		{"for", into(&ban.For, banTime)},
 		{"max", into(&ban.Max, banTime)},
 		{"scope", into(&ban.Scope, oneOf("scope", ScopeRule, ScopeHost))},
+		{"shared", into(&ban.Shared, parseBool)},
 	})
 	ban.Max = cmp.Or(ban.Max, max(day, ban.For))
 	switch {
