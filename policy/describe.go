@@ -34,7 +34,9 @@ func (l Limit) String() string {
 }
 
 // Describe says in sentences what the rule matches, the most that each limit allows, and what becomes of the rest.
-func (r Rule) Describe() []string {
+func (r Rule) Describe() []string { return append(r.describeLimits(), r.describeSteering()...) }
+
+func (r Rule) describeLimits() []string {
 	lines := []string{"Matches " + r.Match.String() + "."}
 	if len(r.Limits) == 0 {
 		return append(lines, r.describeAction("all of it"))

@@ -71,6 +71,10 @@ type Rule struct {
 
 	// A silent connection is forgotten after these times.
 	IdleTCP, IdleOther time.Duration
+
+	Essential bool          // guard spares it
+	WarmUp    time.Duration // how long new or raised rates take to come in full; zero for at once
+	Adapt     *Adapt        // nil if the rates do not follow the load
 }
 
 // Match selects packets. An empty field matches everything.

@@ -37,6 +37,9 @@ func (b *builder) readRule(n *node) error {
 		{"action", text(r.setAction)},
 		{"ban", r.readBan},
 		{"idle", text(r.setIdle)},
+		{"essential", text(r.setEssential)},
+		{"warm_up", text(r.setWarmUp)},
+		{"adapt", r.readAdapt},
 	})
 	switch {
 	case err != nil:
