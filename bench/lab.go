@@ -1,0 +1,119 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
+
+	"github.com/xdplimit/xdplimit/bench/traffic"
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/labagent"
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+// A filter is xdplimit or a peer, in one configuration.
+type filter struct {
+	name    string
+	install func(*lab) error
+}
+
+// A lab is a client and a server on a veth pair of their own, with one filter on the server.
+type lab struct {
+	*netlab.Pair
+	bench    *bench
+	link     netlink.Link // the server's
+	dir      string
+	cleanUps []func()
+
+	// These are set if the filter is xdplimit.
+	site  labagent.Site
+	agent *labagent.Process
+	api   *client.Client
+}
+
+// withLabs calls use with a fresh lab for each filter.
+func (b *bench) withLabs(filters []filter, use func([]*lab) error) error {
+	var labs []*lab
+	for _, f := range filters {
+		l := &lab{bench: b}
+		defer l.close()
+		if err := errors.Join(b.ctx.Err(), l.build()); err != nil {
+			return err
+		}
+		if err := f.install(l); err != nil {
+			return fmt.Errorf("install %s: %w", f.name, err)
+		}
+		labs = append(labs, l)
+	}
+	return use(labs)
+}
+
+// withLab is withLabs for one filter.
+func (b *bench) withLab(f filter, use func(*lab) error) error {
+	return b.withLabs([]filter{f}, func(labs []*lab) error { return use(labs[0]) })
+}
+
+func (l *lab) build() (err error) {
+	if l.dir, err = os.MkdirTemp(l.bench.dir, ""); err != nil {
+		return fmt.Errorf("make a lab's folder: %w", err)
+	}
+	l.onClose(func() { os.RemoveAll(l.dir) })
+	if l.Pair, err = netlab.NewPair(); err != nil {
+		return err
+	}
+	l.onClose(func() { l.Pair.Close() })
+	if l.link, err = l.Server.Netlink.LinkByName(netlab.ServerInterface); err != nil {
+		return fmt.Errorf("find the server's interface: %w", err)
+	}
+	if err := l.Server.Netlink.LinkSetHardwareAddr(l.link, traffic.ServerMAC); err != nil {
+		return fmt.Errorf("set the server's MAC address: %w", err)
+	}
+	return nil
+}
+
+func (l *lab) onClose(cleanUp func()) { l.cleanUps = append(l.cleanUps, cleanUp) }
+
+func (l *lab) close() {
+	for _, cleanUp := range slices.Backward(l.cleanUps) {
+		cleanUp()
+	}
+}
+
+// run runs a program in a namespace, and returns what it printed.
+func (l *lab) run(namespace *netlab.Namespace, input string, command ...string) ([]byte, error) {
+	var output, complaints bytes.Buffer
+	cmd := exec.CommandContext(l.bench.ctx, command[0], command[1:]...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(input), &output, &complaints
+	if err := namespace.Run(cmd); err != nil {
+		return nil, fmt.Errorf("%w: %s", err, bytes.TrimSpace(complaints.Bytes()))
+	}
+	return output.Bytes(), nil
+}
+
+// driver returns a driver of whatever XDP program is on the server now, or a bare one if none is.
+func (l *lab) driver(stream traffic.Stream) (*traffic.Driver, error) {
+	link, err := l.Server.Netlink.LinkByIndex(l.link.Attrs().Index)
+	if err != nil {
+		return nil, fmt.Errorf("find the server's XDP program: %w", err)
+	}
+	target := traffic.Target{Ifindex: link.Attrs().Index}
+	if xdp := link.Attrs().Xdp; xdp != nil && xdp.Attached {
+		if target.Program, err = ebpf.NewProgramFromID(ebpf.ProgramID(xdp.ProgId)); err != nil {
+			return nil, fmt.Errorf("open the server's XDP program: %w", err)
+		}
+		defer target.Program.Close()
+	}
+	driver, err := traffic.NewDriver(stream, target)
+	if err != nil {
+		return nil, err
+	}
+	l.onClose(driver.Close)
+	return driver, nil
+}
