@@ -1,0 +1,158 @@
+package e2e
+
+import (
+	"net"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+const (
+	seats    = 10
+	tenSeats = "rules: [{name: web, match: {protocol: tcp, ports: 80}, limits: [{concurrent: 10}], idle: %s}]"
+)
+
+// withAndWithoutCookies runs a scenario with ordinary handshakes, and with SYN cookies for every one.
+func withAndWithoutCookies(t *testing.T, scenario func(*lab)) {
+	t.Helper()
+	t.Parallel()
+	for name, setting := range map[string]string{"no cookies": "0", "SYN cookies": "2"} {
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t)
+			must(t, l.server.SetSysctl("net/ipv4/tcp_syncookies", setting))
+			must(t, l.server.SetSysctl("net/ipv4/tcp_max_syn_backlog", "4096"))
+			scenario(l)
+		})
+	}
+}
+
+// fillSeats takes all of a client's seats, and checks that there is no further one.
+func (l *lab) fillSeats(client netip.Addr) (open []*net.TCPConn) {
+	l.t.Helper()
+	for range seats {
+		open = append(open, l.connects(client, webPort))
+	}
+	l.isDropped(client, webPort)
+	return open
+}
+
+func TestASeatIsFreedByCloseAndByResetWithNoAgent(t *testing.T) {
+	withAndWithoutCookies(t, func(l *lab) {
+		l.policy(tenSeats, "1h")
+		l.Start().Stop(syscall.SIGKILL)
+		for _, client := range both(0) {
+			open := l.fillSeats(client)
+			must(l.t, open[1].SetLinger(0)) // makes its close a reset
+			for _, conn := range open[:2] {
+				before := l.web.open.Load()
+				must(l.t, conn.Close())
+				l.Await("the server's close", func() bool { return l.web.open.Load() < before })
+				l.connects(client, webPort)
+				l.isDropped(client, webPort)
+			}
+			for _, conn := range open[2:] {
+				must(l.t, echo(conn, 1))
+			}
+		}
+	})
+}
+
+func TestASeatIsFreedBySilenceWithNoAgent(t *testing.T) {
+	inEachFamily(t, func(l *lab, family netlab.Family) {
+		const idle = 4 * time.Second
+		client := family.Clients[0]
+		l.policy(tenSeats, idle)
+		l.Start().Stop(syscall.SIGKILL)
+		talker := l.connects(client, webPort)
+		defer keepUp(l.t, "the connection that is in use", idle/20, func(int) error { return echo(talker, 1) }).stop()
+		firstHeard := time.Now()
+		for range seats - 1 {
+			l.connects(client, webPort)
+		}
+		lastHeard := time.Now()
+
+		time.Sleep(idle / 2)
+		if l.tries(client, webPort) == nil && time.Since(firstHeard) < idle {
+			l.t.Fatal("a seat was freed early")
+		}
+		// Seats age by quarters of idle.
+		time.Sleep(time.Until(lastHeard.Add(idle + idle/4 + silence)))
+		refilled := time.Now()
+		for range seats - 1 {
+			l.connects(client, webPort)
+		}
+		if l.tries(client, webPort) == nil && time.Since(refilled) < idle {
+			l.t.Error("the connection that is in use lost its seat")
+		}
+	})
+}
+
+func TestAThousandHandshakesAtOnceShareTenSeats(t *testing.T) {
+	withAndWithoutCookies(t, func(l *lab) {
+		l.policy(tenSeats, "1h")
+		l.Start()
+		// The client's firewall holds back each handshake's last packet, until all thousand are waiting for it.
+		testnet.Run(l.t, l.clients, "nft", `table inet hold {
+			chain out { type filter hook output priority 0; tcp flags & syn == 0 drop; }
+		}`)
+		var attempts []attempt
+		for range 1000 {
+			a, err := l.attempt(netlab.IPv4.Clients[0], webPort)
+			must(l.t, err)
+			l.t.Cleanup(func() { must(l.t, a.close()) })
+			must(l.t, a.outcome(patience))
+			attempts = append(attempts, a)
+		}
+		testnet.Run(l.t, l.clients, "nft", "delete table inet hold")
+
+		var halves []*load
+		for _, half := range [][]attempt{attempts[:500], attempts[500:]} {
+			halves = append(halves, repeat(l.t, "the first bytes", len(half), 0, func(n int) error {
+				_, err := unix.Write(int(half[n]), []byte{'x'})
+				return err
+			}))
+		}
+		for _, half := range halves {
+			half.wait()
+		}
+		l.Await("ten connections", func() bool { return l.web.accepted.Load() >= seats })
+		l.Await("a second try of the rest", func() bool { return l.Packets("web", "drop") >= 2*(1000-seats) })
+		equal(l.t, "connections", l.web.accepted.Load(), seats)
+	})
+}
+
+// adopt gives the client an address that packets may be forged from as well.
+func (l *lab) adopt(family netlab.Family) netip.Addr {
+	l.t.Helper()
+	victim := forged(family, 0)
+	must(l.t, l.clients.AddAddresses(netlab.ClientInterface, single(victim)))
+	return victim
+}
+
+func TestForgedSYNsFillNoSeat(t *testing.T) {
+	withAndWithoutCookies(t, func(l *lab) {
+		l.routeForged()
+		// The victim's resets would tidy up after the forger.
+		testnet.Run(l.t, l.clients, "nft", `table inet quiet {
+			chain out { type filter hook output priority 0; tcp flags & rst == rst drop; }
+		}`)
+		l.policy(tenSeats, "1h")
+		l.Start()
+		forger := l.newForger()
+		for _, family := range netlab.Families {
+			victim := l.adopt(family)
+			passed := l.tallySYNs(victim)
+			for port := range uint16(100) {
+				must(l.t, forger.syn(at(victim, 2000+port)))
+			}
+			l.fillSeats(victim)
+			equal(l.t, "SYNs that passed", passed(), 100+seats)
+		}
+	})
+}

@@ -1,0 +1,189 @@
+// Package e2e tests the real binary from the outside: real sockets, over veths, in namespaces that have no way out.
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"net/netip"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testagent"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+func TestMain(m *testing.M) {
+	// The scenarios mostly wait, so more of them can run at once than there are cores. -parallel still overrides this.
+	if err := flag.Set("test.parallel", "8"); err != nil {
+		panic(err)
+	}
+	os.Exit(testagent.Main(m))
+}
+
+// The server echoes on these TCP ports, and answers queries on dnsPort.
+const (
+	webPort = 80
+	sshPort = 22
+	dnsPort = 53
+)
+
+var (
+	at     = netip.AddrPortFrom
+	addr   = netip.MustParseAddr
+	prefix = netip.MustParsePrefix
+
+	attachModes = []string{"native", "generic", "tc"}
+)
+
+// A lab is a server that xdplimit can be run on, and its clients. Its methods fail the test on an error.
+type lab struct {
+	*testagent.Host
+	t               testing.TB
+	pair            *netlab.Pair
+	server, clients *netlab.Namespace
+
+	// web holds the server's ends of the connections to webPort.
+	web *echoServer
+	// tallies counts the nftables tables, each of which needs a name.
+	tallies int
+}
+
+func newLab(t testing.TB) *lab {
+	t.Helper()
+	if test, ok := t.(*testing.T); ok {
+		test.Parallel()
+	}
+	pair := testnet.NewPair(t)
+	l := &lab{Host: testagent.New(t, pair.Server), t: t, pair: pair, server: pair.Server, clients: pair.Client}
+	l.web = serveEcho(t, l.server, webPort)
+	serveEcho(t, l.server, sshPort)
+	for _, family := range netlab.Families {
+		serveAnswers(t, l.server, at(family.Server, dnsPort))
+	}
+	return l
+}
+
+// inEachFamily runs a scenario over IPv4 and over IPv6, each in a lab of its own.
+func inEachFamily(t *testing.T, scenario func(*lab, netlab.Family)) {
+	t.Helper()
+	t.Parallel()
+	for _, family := range netlab.Families {
+		t.Run(family.Name, func(t *testing.T) { scenario(newLab(t), family) })
+	}
+}
+
+// inEachMode runs a scenario for each way to attach, each in a lab of its own.
+func inEachMode(t *testing.T, scenario func(l *lab, mode string)) {
+	t.Helper()
+	t.Parallel()
+	for _, mode := range attachModes {
+		t.Run(mode, func(t *testing.T) { scenario(newLab(t), mode) })
+	}
+}
+
+// policy writes a policy that watches the lab's interface, and no other.
+func (l *lab) policy(format string, args ...any) {
+	l.t.Helper()
+	l.WritePolicy("interfaces: " + netlab.ServerInterface + "\n" + fmt.Sprintf(format, args...) + "\n")
+}
+
+// list writes addresses as a policy does.
+func list(addresses ...netip.Addr) string {
+	written := make([]string, len(addresses))
+	for i, address := range addresses {
+		written[i] = address.String()
+	}
+	return "[" + strings.Join(written, ", ") + "]"
+}
+
+// both returns the nth client's address in each family.
+func both(n int) []netip.Addr { return []netip.Addr{netlab.IPv4.Clients[n], netlab.IPv6.Clients[n]} }
+
+// serverFor returns the server's port in the family of a source.
+func serverFor(source netip.Addr, port uint16) netip.AddrPort {
+	if source.Is4() {
+		return at(netlab.IPv4.Server, port)
+	}
+	return at(netlab.IPv6.Server, port)
+}
+
+func single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
+
+// counted sums the packets of one verdict and reason, over all rules.
+func (l *lab) counted(verdict, reason string) (packets uint64) {
+	l.t.Helper()
+	for _, c := range l.Status().Counters {
+		if c.Verdict == verdict && c.Reason == reason {
+			packets += c.Packets
+		}
+	}
+	return packets
+}
+
+// tallySYNs counts the SYNs of a source that get past the filter, by a witness of its own: the server's netfilter.
+func (l *lab) tallySYNs(source netip.Addr) (read func() int) {
+	l.t.Helper()
+	l.tallies++
+	table, version := fmt.Sprint("tally", l.tallies), "ip6"
+	if source.Is4() {
+		version = "ip"
+	}
+	testnet.Run(l.t, l.server, "nft", fmt.Sprintf(`table inet %s {
+		chain in { type filter hook prerouting priority 0; %s saddr %s tcp flags & (syn|ack) == syn counter; }
+	}`, table, version, source))
+	return func() int {
+		l.t.Helper()
+		listing := testnet.Run(l.t, l.server, "nft", "list table inet "+table)
+		packets, err := strconv.Atoi(regexp.MustCompile(`packets (\d+)`).FindStringSubmatch(listing)[1])
+		must(l.t, err)
+		return packets
+	}
+}
+
+func (l *lab) link(namespace *netlab.Namespace, name string) netlink.Link {
+	l.t.Helper()
+	link, err := namespace.Netlink.LinkByName(name)
+	must(l.t, err)
+	return link
+}
+
+// unplug deletes the veth pair. The pair's Connect makes it again.
+func (l *lab) unplug() {
+	l.t.Helper()
+	must(l.t, l.server.Netlink.LinkDel(l.link(l.server, netlab.ServerInterface)))
+}
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func equal[T comparable](tb testing.TB, what string, got, want T) {
+	tb.Helper()
+	if got != want {
+		tb.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+func between(tb testing.TB, what string, got, low, high int) {
+	tb.Helper()
+	tb.Logf("%s: %d", what, got)
+	if got < low || got > high {
+		tb.Errorf("%s: got %d, want %d to %d", what, got, low, high)
+	}
+}
+
+func contains(tb testing.TB, text, part string) {
+	tb.Helper()
+	if !strings.Contains(text, part) {
+		tb.Errorf("%q is not in:\n%s", part, text)
+	}
+}

@@ -1,0 +1,190 @@
+package e2e
+
+import (
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+// The upload, the download and the queries all involve the flooder's address, whose bucket is empty throughout.
+func TestAFlooderGetsItsRateAndNobodyElseLosesAnything(t *testing.T) {
+	inEachFamily(t, func(l *lab, family netlab.Family) {
+		const attempts, chunk = 1000, 32 << 10
+		flooder, second := family.Clients[0], family.Clients[1]
+		serveEcho(l.t, l.clients, webPort)
+		serveAnswers(l.t, l.clients, at(flooder, dnsPort))
+		upload := l.connects(flooder, sshPort)
+		uploading := keepUp(l.t, "the upload", 20*time.Millisecond, func(int) error { return echo(upload, chunk) })
+		passed := l.tallySYNs(flooder)
+		l.Start("-i", netlab.ServerInterface, "--rate", "10/s", "--burst", "10", "--protocol", "tcp,udp")
+
+		var times timetable
+		flood := repeat(l.t, "the flood", attempts, 10*time.Millisecond, func(int) error {
+			return times.time(func() error { return l.knock(flooder) })
+		})
+		visits := keepUp(l.t, "the second source", time.Millisecond, func(int) error {
+			time.Sleep(200 * time.Millisecond) // it never catches up, which would exceed its limit
+			return l.visit(second)
+		})
+		queries := repeat(l.t, "the host's queries", 1000, 10*time.Millisecond, func(n int) error {
+			return query(l.server, at(flooder, dnsPort), n)
+		})
+		download := l.opens(l.server, family.Server, at(flooder, webPort))
+		repeat(l.t, "the download", 500, 20*time.Millisecond, func(int) error { return echo(download, chunk) }).wait()
+		flood.wait()
+		queries.wait()
+		visits.stop()
+		uploading.stop()
+
+		least, most := times.admitted(10, 10)
+		between(l.t, "SYNs that passed", passed(), least, most)
+		equal(l.t, "all drops", int(l.Packets("", "drop")), attempts-passed())
+	})
+}
+
+func TestAForgedFloodFreesNobodyAndHarmsNobody(t *testing.T) {
+	inEachFamily(t, func(l *lab, family netlab.Family) {
+		const capacity, batches, batch = 1024, 200, 100
+		fast, slow, regular, newcomer := family.Clients[0], family.Clients[1], family.Clients[2], family.Clients[3]
+		l.routeForged()
+		serveAnswers(l.t, l.clients, at(slow, dnsPort))
+		l.policy(`capacity: {sources: %d, flows: %[1]d}
+rules:
+  - {name: fast, match: {from: %s}, limits: [{connections: 5/s, burst: 10}]}
+  - {name: slow, match: {protocol: [tcp, udp]}, limits: [{connections: 2/h, burst: 1}]}`, capacity, list(fast))
+		l.Start()
+		open := l.connects(regular, webPort)
+		l.connects(slow, webPort)
+		l.isDropped(slow, webPort)
+		fastPassed, slowPassed := l.tallySYNs(fast), l.tallySYNs(slow)
+
+		var times timetable
+		knock := func(int) error { return times.time(func() error { return l.knock(fast) }) }
+		repeat(l.t, "draining the bucket", 20, 0, knock).wait()
+		forger, unheard := l.newForger(), l.newSink(9)
+		flood := func(from, to int) *load {
+			return repeat(l.t, "the forged flood", (to-from)*batch, 10*time.Millisecond/batch, func(n int) error {
+				source := at(forged(family, from*batch+n), 4000)
+				if n%2 == 0 {
+					return forger.syn(source)
+				}
+				return forger.datagram(source, unheard.port, n)
+			})
+		}
+		loads := []*load{
+			keepUp(l.t, "the source at 5/s", 20*time.Millisecond, knock),
+			keepUp(l.t, "the source at 2/h", 500*time.Millisecond, func(int) error { return l.knock(slow) }),
+			keepUp(l.t, "the host's queries", 5*time.Millisecond, func(n int) error {
+				return query(l.server, at(slow, dnsPort), n)
+			}),
+		}
+		flood(0, batches*2/3).wait()
+		rest := flood(batches*2/3, batches)
+		l.connects(newcomer, webPort)
+		rest.wait()
+		for _, load := range loads {
+			load.stop()
+		}
+
+		must(l.t, echo(open, 1))
+		l.isDropped(slow, webPort)
+		equal(l.t, "SYNs that passed at 2/h", slowPassed(), 0)
+		least, most := times.admitted(5, 10)
+		between(l.t, "SYNs that passed at 5/s", fastPassed(), least, most)
+		between(l.t, "forged datagrams that passed", len(unheard.count()), 9*capacity, batches*batch/2)
+	})
+}
+
+func TestAServersAnswersFreeNobody(t *testing.T) {
+	// Where no rule names the port, only the record of the question tells the answer from a question of the host's.
+	for name, match := range map[string]string{"port named": "{protocol: udp, ports: 53}", "any port": "{protocol: udp}"} {
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t)
+			rules := fmt.Sprintf("rules: [{name: dns, match: %s, limits: [{packets: 1/d, burst: 3}]}]", match)
+			l.policy("%s", rules)
+			l.Start()
+			for _, client := range both(0) {
+				conn, server := listenUDP(t, l.clients, at(client, 0)), serverFor(client, dnsPort)
+				for range 3 {
+					must(t, ask(conn, server, smallAnswer, patience))
+				}
+				l.isUnanswered(conn, server)
+			}
+
+			for _, client := range both(1) {
+				conn, server := listenUDP(t, l.clients, at(client, 0)), serverFor(client, dnsPort)
+				must(t, ask(conn, server, smallAnswer, patience))
+				l.policy("block: %s\n%s", client, rules)
+				l.Run("reload")
+				l.isUnanswered(conn, server)
+			}
+			equal(t, "drops by the limit", l.counted("drop", "source_limit"), 2)
+			equal(t, "drops by the list", l.counted("drop", "block"), 2)
+			equal(t, "packets taken for replies", l.counted("pass", "reply"), 0)
+		})
+	}
+}
+
+// atOnce has so many clients try together, and returns how many got an answer to their first SYN.
+func (l *lab) atOnce(from netip.Addr, clients int) int {
+	var answered atomic.Int64
+	var all sync.WaitGroup
+	for range clients {
+		all.Go(func() {
+			a, err := l.attempt(from, webPort)
+			if err != nil {
+				l.t.Error(err)
+				return
+			}
+			defer a.close()
+			if a.outcome(3*silence) == nil {
+				answered.Add(1)
+			}
+		})
+	}
+	all.Wait()
+	return int(answered.Load())
+}
+
+func TestAnOfficeBehindOneAddressConnectsAtOnce(t *testing.T) {
+	l := newLab(t)
+	l.policy(`groups: {office: %s}
+rules:
+  - {name: office, match: {protocol: tcp, from: office}, limits: [{connections: 1/h, burst: 100}]}
+  - {name: web, match: {protocol: tcp}, limits: [{connections: 1/h, burst: 10}]}`, list(both(0)...))
+	l.Start()
+	for _, family := range netlab.Families {
+		equal(t, "the office's connections", l.atOnce(family.Clients[0], 70), 70)
+		equal(t, "a stranger's connections", l.atOnce(family.Clients[1], 70), 10)
+	}
+	equal(t, "the office's drops", l.Packets("office", "drop"), 0)
+}
+
+func TestJumboFramesAreFilteredAndChargedInFull(t *testing.T) {
+	inEachMode(t, func(l *lab, mode string) {
+		const mtu = 9000
+		must(l.t, l.server.Netlink.LinkSetMTU(l.link(l.server, netlab.ServerInterface), mtu))
+		must(l.t, l.clients.Netlink.LinkSetMTU(l.link(l.clients, netlab.ClientInterface), mtu))
+		l.policy("rules: [{name: bulk, match: {protocol: udp}, limits: [{bytes: 1kB/d, burst: 30kB}]}]")
+		if mode == "native" {
+			mode = "auto" // a driver may refuse native XDP at this MTU
+		}
+		l.Start("--attach", mode)
+
+		sink := l.newSink(9)
+		for _, client := range both(0) {
+			conn := listenUDP(l.t, l.clients, at(client, 0))
+			for range 10 {
+				_, err := conn.WriteToUDPAddrPort(make([]byte, mtu-48), serverFor(client, sink.port))
+				must(l.t, err)
+			}
+			equal(l.t, "jumbo datagrams that passed", sink.count()[client], 3)
+			must(l.t, echo(l.connects(client, webPort), 64<<10))
+		}
+	})
+}

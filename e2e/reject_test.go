@@ -1,0 +1,99 @@
+package e2e
+
+import (
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"testing"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+func TestARejectedClientIsRefusedAtOnce(t *testing.T) {
+	inEachMode(t, func(l *lab, mode string) {
+		l.policy("rules: [{name: web, match: {protocol: tcp}, limits: [{connections: 1/d, burst: 1}], action: reject}]")
+		l.Start("--attach", mode)
+		equal(l.t, "the mode", l.Status().Interfaces[0].Mode, mode)
+		for _, client := range both(0) {
+			open := l.connects(client, webPort)
+			if err := l.tries(client, webPort); !errors.Is(err, unix.ECONNREFUSED) {
+				l.t.Errorf("the first SYN of %s over its limit: got %v, want a refusal", client, err)
+			}
+			l.isResetOnVLAN(at(client, 4000))
+			must(l.t, echo(open, 1))
+		}
+		equal(l.t, "rejected packets", l.Packets("web", "reject"), 4)
+	})
+}
+
+// isResetOnVLAN sends a tagged SYN, and checks the answer as a VLAN device and a socket would. Not every kernel has
+// such devices, so a packet socket stands in.
+func (l *lab) isResetOnVLAN(from netip.AddrPort) {
+	l.t.Helper()
+	const vlan = 7
+	client, server := l.link(l.clients, netlab.ClientInterface).Attrs(), l.link(l.server, netlab.ServerInterface).Attrs()
+	tap := l.newTap(client.Index)
+	tag := &layers.Dot1Q{VLANIdentifier: vlan, Type: layers.EthernetTypeIPv6}
+	if from.Addr().Is4() {
+		tag.Type = layers.EthernetTypeIPv4
+	}
+	syn, err := serialize(append([]gopacket.SerializableLayer{
+		&layers.Ethernet{SrcMAC: client.HardwareAddr, DstMAC: server.HardwareAddr, EthernetType: layers.EthernetTypeDot1Q},
+		tag,
+	}, synLayers(from)...)...)
+	must(l.t, err)
+	_, err = unix.Write(tap, syn)
+	must(l.t, err)
+
+	for {
+		answer, gotVLAN := l.readTap(tap)
+		tcp, ok := answer.TransportLayer().(*layers.TCP)
+		if !ok || uint16(tcp.DstPort) != from.Port() {
+			continue
+		}
+		equal(l.t, "the VLAN", gotVLAN, vlan)
+		equal(l.t, "the link's addresses", answer.LinkLayer().LinkFlow().String(),
+			server.HardwareAddr.String()+"->"+client.HardwareAddr.String())
+		equal(l.t, "the addresses", answer.NetworkLayer().NetworkFlow().String(),
+			serverFor(from.Addr(), 0).Addr().String()+"->"+from.Addr().String())
+		must(l.t, tcp.SetNetworkLayerForChecksum(answer.NetworkLayer()))
+		err, wrongChecksums := answer.VerifyChecksums()
+		must(l.t, err)
+		if !tcp.RST || !tcp.ACK || tcp.Ack != forgedSequence+1 || tcp.SrcPort != webPort || len(wrongChecksums) > 0 {
+			l.t.Errorf("this is no valid reset (wrong checksums: %v):\n%s", wrongChecksums, answer)
+		}
+		return
+	}
+}
+
+// newTap opens a packet socket on one of the client's interfaces.
+func (l *lab) newTap(index int) int {
+	l.t.Helper()
+	tap := l.rawSocket(unix.AF_PACKET, 0)
+	everything := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
+	must(l.t, errors.Join(
+		unix.SetsockoptInt(tap, unix.SOL_PACKET, unix.PACKET_AUXDATA, 1),
+		unix.SetsockoptTimeval(tap, unix.SOL_SOCKET, unix.SO_RCVTIMEO, new(unix.NsecToTimeval(int64(patience)))),
+		unix.Bind(tap, &unix.SockaddrLinklayer{Protocol: everything, Ifindex: index}),
+	))
+	return tap
+}
+
+// readTap returns the next frame, and the VLAN of the tag that the kernel has taken off it.
+func (l *lab) readTap(tap int) (gopacket.Packet, uint16) {
+	l.t.Helper()
+	var details unix.TpacketAuxdata
+	frame, message := make([]byte, 2000), make([]byte, unix.CmsgSpace(binary.Size(details)))
+	size, err := 0, error(unix.EINTR)
+	for errors.Is(err, unix.EINTR) {
+		size, _, _, _, err = unix.Recvmsg(tap, frame, message, 0)
+	}
+	must(l.t, err)
+	_, err = binary.Decode(message[unix.CmsgLen(0):], binary.NativeEndian, &details)
+	must(l.t, err)
+	return gopacket.NewPacket(frame[:size], layers.LayerTypeEthernet, gopacket.Default), details.Vlan_tci
+}

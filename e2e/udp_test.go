@@ -1,0 +1,173 @@
+package e2e
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+// The sizes of answers to queries.
+const (
+	smallAnswer      = 100
+	fragmentedAnswer = 4000
+)
+
+// serveAnswers answers each query with as many bytes as it asks for.
+func serveAnswers(tb testing.TB, namespace *netlab.Namespace, address netip.AddrPort) {
+	tb.Helper()
+	conn := listenUDP(tb, namespace, address)
+	go func() {
+		for question := make([]byte, 2); ; {
+			_, from, err := conn.ReadFromUDPAddrPort(question)
+			if err != nil {
+				return
+			}
+			_, _ = conn.WriteToUDPAddrPort(make([]byte, binary.BigEndian.Uint16(question)), from) // the asker will tell
+		}
+	}()
+}
+
+// listenUDP returns a socket whose buffer holds all that any test sends, so that only the filter loses datagrams.
+func listenUDP(tb testing.TB, namespace *netlab.Namespace, address netip.AddrPort) *net.UDPConn {
+	tb.Helper()
+	conn, err := namespace.ListenUDP(address)
+	must(tb, err)
+	tb.Cleanup(func() { conn.Close() })
+	must(tb, control(conn, func(fd int) error {
+		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 256<<20)
+	}))
+	return conn
+}
+
+// ask sends one query, with no second try, and waits for the whole answer.
+func ask(conn *net.UDPConn, server netip.AddrPort, size uint16, within time.Duration) error {
+	if _, err := conn.WriteToUDPAddrPort(binary.BigEndian.AppendUint16(nil, size), server); err != nil {
+		return err
+	}
+	if err := conn.SetReadDeadline(time.Now().Add(within)); err != nil {
+		return err
+	}
+	got, err := conn.Read(make([]byte, size+1))
+	if err == nil && got != int(size) {
+		return fmt.Errorf("%s answered with %d bytes, not %d", server, got, size)
+	}
+	return err
+}
+
+// query asks from a new port, as a resolver does. Every tenth answer comes in fragments.
+func query(namespace *netlab.Namespace, server netip.AddrPort, n int) error {
+	conn, err := namespace.ListenUDP(at(netip.IPv6Unspecified(), 0))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if n%10 == 0 {
+		return ask(conn, server, fragmentedAnswer, patience)
+	}
+	return ask(conn, server, smallAnswer, patience)
+}
+
+// isUnanswered checks that a client's query from this socket gets no answer.
+func (l *lab) isUnanswered(conn *net.UDPConn, server netip.AddrPort) {
+	l.t.Helper()
+	if err := ask(conn, server, smallAnswer, 3*silence); !errors.Is(err, os.ErrDeadlineExceeded) {
+		l.t.Errorf("a query from %s was answered (error: %v)", conn.LocalAddr(), err)
+	}
+}
+
+// A sink is a UDP port of the server that keeps what gets through to it.
+type sink struct {
+	tb   testing.TB
+	port uint16
+	conn *net.UDPConn
+}
+
+// A delivery is a datagram that reached a sink, and the number that it began with.
+type delivery struct {
+	from   netip.Addr
+	number uint64
+}
+
+func (l *lab) newSink(port uint16) *sink {
+	l.t.Helper()
+	return &sink{tb: l.t, port: port, conn: listenUDP(l.t, l.server, at(netip.IPv6Unspecified(), port))}
+}
+
+// sender returns a function that sends a numbered datagram to the sink, always from the same port.
+func (l *lab) sender(from netip.Addr, to *sink) func(number int) error {
+	l.t.Helper()
+	conn := listenUDP(l.t, l.clients, at(from, 0))
+	return func(number int) error {
+		_, err := conn.WriteToUDPAddrPort(numbered(number), serverFor(from, to.port))
+		return err
+	}
+}
+
+func numbered(number int) []byte { return binary.BigEndian.AppendUint64(nil, uint64(number)) }
+
+// take returns what has arrived since the last call.
+func (s *sink) take() (deliveries []delivery) {
+	s.tb.Helper()
+	err := control(s.conn, func(fd int) error {
+		for number := make([]byte, 8); ; {
+			_, from, err := unix.Recvfrom(fd, number, unix.MSG_DONTWAIT)
+			if err != nil {
+				return err
+			}
+			if sender, ok := from.(*unix.SockaddrInet6); ok { // as all are, on a socket for both families
+				deliveries = append(deliveries, delivery{netip.AddrFrom16(sender.Addr).Unmap(), binary.BigEndian.Uint64(number)})
+			}
+		}
+	})
+	if !errors.Is(err, unix.EAGAIN) {
+		s.tb.Fatal(err)
+	}
+	return deliveries
+}
+
+// count is take for after the last datagram has been sent. It says how many came from each source.
+func (s *sink) count() map[netip.Addr]int {
+	s.tb.Helper()
+	time.Sleep(silence)
+	counts := map[netip.Addr]int{}
+	for _, d := range s.take() {
+		counts[d.from]++
+	}
+	return counts
+}
+
+func control(conn syscall.Conn, use func(fd int) error) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var useErr error
+	err = raw.Control(func(fd uintptr) { useErr = use(int(fd)) })
+	return errors.Join(err, useErr)
+}
+
+func domainOf(address netip.Addr) int {
+	if address.Is4() {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
+}
+
+func sockaddr(address netip.AddrPort) unix.Sockaddr {
+	if address.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: address.Addr().As4(), Port: int(address.Port())}
+	}
+	return &unix.SockaddrInet6{Addr: address.Addr().As16(), Port: int(address.Port())}
+}
+
+func addressOf(address net.Addr) netip.AddrPort { return netip.MustParseAddrPort(address.String()) }
