@@ -18,7 +18,7 @@ export CGO_ENABLED := 0
 override RUN := $(value RUN)
 export RUN CACHE
 
-.PHONY: build generate demo test test-kernels lint vet check-format check-scripts check-generated check-arm64
+.PHONY: build generate demo test chaos test-kernels lint vet check-format check-scripts check-generated check-arm64
 
 build:
 	go build -trimpath -o bin/xdplimit ./cmd/xdplimit
@@ -35,6 +35,11 @@ test:
 	@scripts/install-packages $(TEST_TOOLS)
 	@go test -p 1 -count 1 -exec '$(AS_ROOT)' -run "$$RUN" $(or $(PACKAGES),./...)
 
+chaos:
+	@scripts/install-packages $(TEST_TOOLS)
+	go test -count 1 -v -timeout 30m -exec '$(AS_ROOT)' -run '^TestChaos$$' ./e2e \
+		-chaos.faults $(or $(FAULTS),200) -chaos.seed $(or $(SEED),1)
+
 test-kernels:
 	@scripts/install-packages $(GUEST_TOOLS)
 	scripts/test-kernels '$(or $(KERNELS),$(GUEST_KERNELS))' $(or $(PACKAGES),$(GUEST_PACKAGES))
@@ -46,7 +51,7 @@ $(GOLANGCI_LINT):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
 
 vet:
-	go vet -tags guest ./...
+	go vet -tags guest,chaos ./...
 
 check-format:
 	@scripts/install-packages clang-format-19

@@ -11,10 +11,13 @@ type Clock struct {
 	Running func() time.Duration // like the kernel's clock: never stepped, and still during a suspend
 }
 
+// wallClock is replaced only in a build with the tag chaos.
+var wallClock = time.Now
+
 // SystemClock returns the host's clocks. Replace Wall to step the time in a test.
 func SystemClock() Clock {
 	start := time.Now()
-	return Clock{Wall: time.Now, Running: func() time.Duration { return time.Since(start) }}
+	return Clock{Wall: wallClock, Running: func() time.Duration { return time.Since(start) }}
 }
 
 // instant is one reading of both clocks.

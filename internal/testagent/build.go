@@ -28,18 +28,40 @@ func Binary(tb testing.TB) string {
 	return path
 }
 
-var build = sync.OnceValues(func() (path string, err error) {
-	if path = os.Getenv(BinaryVariable); path != "" {
-		return path, nil
-	}
-	if buildDir, err = os.MkdirTemp("", "xdplimit-test-"); err != nil {
+// ChaosBinary is Binary with the build tag chaos, which lets a test step the wall clock that bans end by.
+func ChaosBinary(tb testing.TB) string {
+	tb.Helper()
+	path, err := buildForChaos()
+	check(tb, err)
+	return path
+}
+
+var (
+	build = sync.OnceValues(func() (string, error) {
+		if path := os.Getenv(BinaryVariable); path != "" {
+			return path, nil
+		}
+		return compile("xdplimit", "")
+	})
+	buildForChaos = sync.OnceValues(func() (string, error) { return compile("xdplimit-chaos", "chaos") })
+
+	makeBuildDir = sync.OnceValue(func() (err error) {
+		if buildDir, err = os.MkdirTemp("", "xdplimit-test-"); err != nil {
+			return err
+		}
+		return os.Chmod(buildDir, 0o755)
+	})
+)
+
+func compile(name, tags string) (string, error) {
+	if err := makeBuildDir(); err != nil {
 		return "", err
 	}
-	path = filepath.Join(buildDir, "xdplimit")
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path,
+	path := filepath.Join(buildDir, name)
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-tags="+tags, "-o", path,
 		"github.com/xdplimit/xdplimit/cmd/xdplimit")
 	if output, err := cmd.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build xdplimit: %w\n%s", err, output)
+		return "", fmt.Errorf("build %s: %w\n%s", name, err, output)
 	}
-	return path, os.Chmod(buildDir, 0o755)
-})
+	return path, nil
+}
