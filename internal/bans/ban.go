@@ -31,6 +31,7 @@ type Request struct {
 	Permanent bool
 	Reason    string
 	Tag       string // the owner
+	Fleet     bool   // the caller also tells the fleet
 }
 
 // Banned is what a Request did, in numbers of prefixes.
@@ -50,7 +51,7 @@ func (l *Ledger) Ban(r Request) (Banned, error) {
 	if err != nil {
 		return Banned{}, err
 	}
-	ban := store.Ban{Tag: r.Tag, Reason: r.Reason, Created: now.wall}
+	ban := store.Ban{Tag: r.Tag, Fleet: r.Fleet, Reason: r.Reason, Created: now.wall}
 	if !r.Permanent {
 		ban.End = now.wall.Add(r.For)
 	}
@@ -77,7 +78,7 @@ func (l *Ledger) Check(r Request) error {
 func (b *Banned) count(ban store.Ban, held []store.Ban, now time.Time) {
 	var own, others time.Duration
 	for _, old := range held {
-		if old.Tag == ban.Tag {
+		if old.SameOwner(ban) {
 			own = remaining(old, now)
 		} else {
 			others = max(others, remaining(old, now))

@@ -197,10 +197,10 @@ func (l *Ledger) apply(change store.Change) (displaced store.Records) {
 	return displaced
 }
 
-// takeBan removes the ban of the same prefix and tag, if there is one, and appends it to taken.
+// takeBan removes the ban of the same prefix and owner, if there is one, and appends it to taken.
 func (l *Ledger) takeBan(like store.Ban, taken []store.Ban) []store.Ban {
 	held := l.bans[like.Prefix]
-	i := slices.IndexFunc(held, func(ban store.Ban) bool { return ban.Tag == like.Tag })
+	i := slices.IndexFunc(held, like.SameOwner)
 	if i < 0 {
 		return taken
 	}

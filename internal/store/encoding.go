@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"net/netip"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
@@ -23,13 +24,16 @@ const (
 	fieldLevel
 	fieldPath
 	fieldText
+	fieldVersion
+	fieldKeep
+	fieldFlags
 )
 
 // fields is a value of any kind of record. Each kind uses some of them.
 type fields struct {
-	start, end                time.Time
+	start, end, version, keep time.Time
 	reason, scope, path, text string
-	level                     int
+	level, flags              int
 }
 
 // entry is a record as bbolt holds it.
@@ -53,6 +57,11 @@ func (f fields) seal(key []byte) entry {
 	}
 	b = appendString(b, fieldPath, f.path)
 	b = appendString(b, fieldText, f.text)
+	b = appendTime(b, fieldVersion, f.version)
+	b = appendTime(b, fieldKeep, f.keep)
+	if f.flags != 0 {
+		b = appendInt(b, fieldFlags, int64(f.flags))
+	}
 	return entry{key, binary.BigEndian.AppendUint32(b, checksum(key, b))}
 }
 
@@ -117,6 +126,12 @@ func (f *fields) set(number protowire.Number, value []byte) {
 		f.path, _ = protowire.ConsumeString(value)
 	case fieldText:
 		f.text, _ = protowire.ConsumeString(value)
+	case fieldVersion:
+		f.version = time.UnixMicro(parseInt(value)).UTC()
+	case fieldKeep:
+		f.keep = time.UnixMicro(parseInt(value)).UTC()
+	case fieldFlags:
+		f.flags = int(parseInt(value))
 	}
 }
 
@@ -142,11 +157,16 @@ func parsePrefixKey(key []byte) (p netip.Prefix, name string, err error) {
 }
 
 func (b Ban) encode() entry {
-	return fields{start: b.Created, end: b.End, reason: b.Reason}.seal(prefixKey(b.Prefix, b.Tag))
+	name := b.Tag
+	if b.Fleet {
+		name = fleetMark + name
+	}
+	return fields{start: b.Created, end: b.End, reason: b.Reason}.seal(prefixKey(b.Prefix, name))
 }
 
-func decodeBan(p netip.Prefix, tag string, f fields) Ban {
-	return Ban{Prefix: p, Tag: tag, Reason: f.reason, Created: f.start, End: f.end}
+func decodeBan(p netip.Prefix, name string, f fields) Ban {
+	tag, fleet := strings.CutPrefix(name, fleetMark)
+	return Ban{Prefix: p, Tag: tag, Fleet: fleet, Reason: f.reason, Created: f.start, End: f.end}
 }
 
 func (a Allowance) encode() entry {

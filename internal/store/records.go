@@ -7,10 +7,11 @@ import (
 	"github.com/xdplimit/xdplimit/policy"
 )
 
-// Ban is one owner's ban of a prefix. Prefix and Tag identify it.
+// Ban is one owner's ban of a prefix. Prefix, Tag and Fleet identify it.
 type Ban struct {
 	Prefix  netip.Prefix
 	Tag     string // the owner; may be empty
+	Fleet   bool   // it holds on every node, and neither replaces a ban of this node alone nor is replaced by one
 	Reason  string
 	Created time.Time
 	End     time.Time // zero if the ban is permanent
@@ -18,6 +19,9 @@ type Ban struct {
 
 // Permanent reports whether the ban lasts until it is lifted.
 func (b Ban) Permanent() bool { return b.End.IsZero() }
+
+// SameOwner reports whether one ban of a prefix would replace the other.
+func (b Ban) SameOwner(other Ban) bool { return b.Tag == other.Tag && b.Fleet == other.Fleet }
 
 // Allowance frees a prefix from every list, ban and limit for a time. Prefix identifies it.
 type Allowance struct {

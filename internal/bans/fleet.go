@@ -1,0 +1,127 @@
+package bans
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/store"
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+// SameMoment is how far apart two nodes may date one event.
+const SameMoment = 500 * time.Millisecond
+
+// Adopt brings this node into line with records of the fleet, whose times are by this node's wall clock. It leaves
+// the node's own operator's bans alone. Adopting a record again changes nothing.
+func (l *Ledger) Adopt(records []store.FleetBan) error {
+	now := l.begin()
+	var lift, ban store.Change
+	var automatic []store.FleetBan
+	for _, r := range records {
+		if r.Automatic {
+			automatic = append(automatic, r)
+			continue
+		}
+		want := operatorBan(r)
+		i := slices.IndexFunc(l.bans[r.Prefix], want.SameOwner)
+		switch holds := !r.Lifted && remaining(want, now.wall) > 0; {
+		case !holds && i >= 0:
+			lift.Delete.Bans = append(lift.Delete.Bans, want)
+		case holds && (i < 0 || !sameTerms(l.bans[r.Prefix][i], want)):
+			ban.Put.Bans = append(ban.Put.Bans, want)
+		}
+	}
+	// Apart, so that a full table holds up no unban.
+	return errors.Join(l.commit(lift, now), l.commit(ban, now), l.adoptAutoBans(automatic, now.wall))
+}
+
+func operatorBan(r store.FleetBan) store.Ban {
+	return store.Ban{Prefix: r.Prefix, Tag: r.Owner, Fleet: true, Reason: r.Reason, Created: r.Start, End: r.End}
+}
+
+func sameTerms(a, b store.Ban) bool {
+	return a.Reason == b.Reason && a.End.Sub(b.End).Abs() < SameMoment && a.Created.Sub(b.Created).Abs() < SameMoment
+}
+
+func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) error {
+	if len(records) == 0 {
+		return nil
+	}
+	enforced := l.enforcedAutoBans(now)
+	var forget []netip.Prefix
+	var restore []maps.AutoBan
+	for _, r := range records {
+		have, held := enforced[autoKey{r.Prefix, r.Owner}]
+		switch {
+		case r.Lifted:
+			if held && have.Start.Sub(r.Start) <= SameMoment { // a later one was earned anew
+				forget = append(forget, r.Prefix)
+			}
+		case r.End.After(now) && (!held || have.End.Sub(r.End).Abs() >= SameMoment):
+			restore = append(restore, maps.AutoBan{
+				Source: r.Prefix, Rule: r.Owner, Level: r.Level, Age: max(0, now.Sub(r.Start)), Remaining: r.End.Sub(now),
+			})
+		}
+	}
+	if len(forget) > 0 {
+		if err := l.kernel.Forget(forget...); err != nil {
+			return fmt.Errorf("lift %d automatic bans: %w", len(forget), err)
+		}
+	}
+	if err := l.kernel.RestoreAutoBans(restore); err != nil {
+		return fmt.Errorf("place %d automatic bans: %w", len(restore), err)
+	}
+	return nil
+}
+
+// Picker returns the test by which Unban would pick a ban of the fleet, whether or not it is in force here.
+func (l *Ledger) Picker(s Selection) (func(store.FleetBan) bool, error) {
+	prefixes, err := canonical(s.Prefixes)
+	pick := picker{Selection: s, targets: newCover(prefixes), now: l.clock.read().wall}
+	return func(r store.FleetBan) bool {
+		if r.Automatic {
+			return s.Tag == "" && pick.autoBan(store.AutoBan{Source: r.Prefix, Start: r.Start})
+		}
+		return pick.ban(operatorBan(r))
+	}, err
+}
+
+// FleetBans returns the records that tell the fleet of a request, by this node's wall clock.
+func (l *Ledger) FleetBans(r Request, forced bool) ([]store.FleetBan, error) {
+	prefixes, err := canonical(r.Prefixes)
+	ban := store.FleetBan{Reason: r.Reason, Forced: forced, Start: l.clock.read().wall}
+	if !r.Permanent {
+		ban.End = ban.Start.Add(r.For)
+	}
+	records := make([]store.FleetBan, len(prefixes))
+	for i, p := range prefixes {
+		ban.FleetBanID = store.FleetBanID{Prefix: p, Owner: r.Tag}
+		records[i] = ban
+	}
+	return records, err
+}
+
+// EnforcedAutoBans returns the automatic bans that the kernel enforces, by this node's wall clock. It only reads.
+func (l *Ledger) EnforcedAutoBans(ofRule func(string) bool) []store.FleetBan {
+	var records []store.FleetBan
+	for _, ban := range l.enforcedAutoBans(l.clock.read().wall) {
+		if ofRule(ban.Rule) {
+			records = append(records, store.FleetBan{
+				FleetBanID: store.FleetBanID{Prefix: ban.Source, Automatic: true, Owner: ban.Rule},
+				Level:      ban.Level, Start: ban.Start, End: ban.End,
+			})
+		}
+	}
+	return records
+}
+
+// CheckFleetBan refuses a record that no ledger would have made.
+func CheckFleetBan(r store.FleetBan) error {
+	if !r.Prefix.IsValid() || r.Prefix != r.Prefix.Masked() || r.Prefix.Addr().Is4In6() {
+		return fmt.Errorf("%w: %s is no canonical prefix", ErrInvalid, r.Prefix)
+	}
+	return errors.Join(checkText("reason", r.Reason, MaxReasonLength), checkText("tag", r.Owner, MaxTagLength))
+}

@@ -1,0 +1,44 @@
+package store
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+)
+
+func TestFleetBansJoinAFormat1Store(t *testing.T) {
+	dir, prefix := copyOfSample(t), netip.MustParsePrefix("203.0.113.0/24")
+	at := func(second int) time.Time { return time.Date(2027, 1, 2, 12, 0, second, 0, time.UTC) }
+	bans := []FleetBan{
+		{FleetBanID: FleetBanID{prefix, true, "web"}, Level: 2, Start: at(1), End: at(2), Version: at(3), Keep: at(4)},
+		{FleetBanID: FleetBanID{prefix, false, "a/b"}, Reason: "why", Forced: true, Draft: true, Start: at(1)},
+		{FleetBanID: FleetBanID{prefix, false, "web"}, Lifted: true, Start: at(1)},
+	}
+	s := open(t, dir)
+	want := func(fleet string, want []FleetBan) {
+		t.Helper()
+		if got, err := s.FleetBans(fleet); err != nil || !slices.Equal(got, want) {
+			t.Fatalf("got %+v, %v, want %+v", got, err, want)
+		}
+	}
+	want("edge", nil)
+	must(t, s.WriteFleetBans("edge", nil, bans))
+	must(t, s.WriteFleetBans("core", nil, bans))
+	must(t, s.WriteFleetBans("core", bans[:2], nil))
+	must(t, s.Close())
+
+	s = open(t, dir)
+	want("edge", bans)
+	want("core", bans[2:])
+	wantRecords(t, s, sample)
+}
+
+func TestAFleetBanIsStoredBesideALocalOne(t *testing.T) {
+	local := Ban{Prefix: netip.MustParsePrefix("203.0.113.0/24"), Tag: "sshd"}
+	shared := local
+	shared.Fleet = true
+	s := open(t, t.TempDir())
+	must(t, s.Write(Change{Put: Records{Bans: []Ban{local, shared}}}))
+	wantRecords(t, s, Records{Bans: []Ban{shared, local}})
+}
