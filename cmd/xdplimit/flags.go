@@ -28,7 +28,7 @@ func interfaceFlag(cmd *cobra.Command, names *[]string) {
 }
 
 func forceFlag(cmd *cobra.Command, force *bool) {
-	cmd.Flags().BoolVar(force, "force", false, "go ahead even if that would cut off an SSH session or the gateway")
+	cmd.Flags().BoolVar(force, "force", false, "go ahead even if that would lock you out, as by cutting an SSH session")
 }
 
 // durationFlag adds a flag that reads times as a policy does: 90s, 10min, 7d.
