@@ -32,9 +32,9 @@ static __always_inline __u64 ban_tag(const struct packet *p, const union address
 	return tag_of(hash_prefix(&p->tuple.remote, mask_for(masks, p)) + salt, 0);
 }
 
-static __always_inline __u32 record_claim(struct table t, __u64 tag, __u64 now)
+static __always_inline struct slot *record_of(struct table t, __u64 tag, __u64 now)
 {
-	return timed_claim(t, tag, rank_weight(RANK_BANNED), now, NULL);
+	return timed_obtain(t, tag, rank_weight(RANK_BANNED), now);
 }
 
 __global bool is_auto_banned(const struct packet *p, const struct stage *stage)
@@ -72,9 +72,8 @@ __global bool auto_ban_place(const struct packet *p, const struct stage *stage, 
 
 	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
 	__u64 salt = terms->host ? stage->host_ban_salt : stage->ban_salt;
-	__u32 index = record_claim(t, ban_tag(p, terms->host ? policy.host_ban_masks : terms->masks, salt), p->now);
-	struct auto_ban *ban = column_extra(COLUMN_AUTO_BANS, index);
-	struct slot *slot = table_at(t, index);
+	struct slot *slot = record_of(t, ban_tag(p, terms->host ? policy.host_ban_masks : terms->masks, salt), p->now);
+	struct auto_ban *ban = slot ? column_extra(COLUMN_AUTO_BANS, table_index(t, slot)) : NULL;
 
 	if (!slot || !ban) {
 		count_incident(INCIDENT_AUTO_BAN_NO_ROOM);
@@ -100,7 +99,7 @@ __global bool auto_ban_place(const struct packet *p, const struct stage *stage, 
 		return false;
 	count_incident(INCIDENT_AUTO_BAN);
 	if (earned)
-		event_send(p, stage->observed ? EVENT_OBSERVED_BAN : EVENT_AUTO_BAN, 0, until - since);
+		event_send(p, stage->observed ? EVENT_OBSERVED_BAN : EVENT_AUTO_BAN, 1, until - since);
 	return true;
 }
 
@@ -110,13 +109,11 @@ __global bool strike(const struct packet *p, const struct stage *stage)
 {
 	struct table t = column_open(COLUMN_AUTO_BANS);
 
-	if (!p || !stage || !t.slots || constants.dry_run)
+	if (!p || !stage || !t.slots || CONSTANT(dry_run))
 		return false;
 
 	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
-	__u64 tag = ban_tag(p, terms->masks, stage->ban_salt);
-	__u32 index = table_find(t, tag);
-	struct slot *slot = table_at(t, index == NO_SLOT ? record_claim(t, tag, p->now) : index);
+	struct slot *slot = record_of(t, ban_tag(p, terms->masks, stage->ban_salt), p->now);
 
 	if (!slot)
 		return false;

@@ -9,10 +9,11 @@
 enum bucket_layout : __u64 {
 	BUCKET_REFUSED = 2, // since it was last full
 	BUCKET_FLAGS = BUCKET_REFUSED | GENERATION,
+	// No bucket is deeper in debt. One that seems so has lain untouched while the clock wrapped.
+	BUCKET_DEBT_BITS = 46,
 };
 
-// No bucket is deeper in debt. One that seems so has lain untouched while the clock wrapped.
-#define BUCKET_DEEPEST_DEBT (1ULL << 46)
+#define BUCKET_DEEPEST_DEBT (1ULL << BUCKET_DEBT_BITS)
 
 enum charge {
 	CHARGE_PEEK,  // would it fit?

@@ -6,17 +6,17 @@
 // Moves once a tick. The verifier turns the helper into a plain load.
 static __always_inline __u64 clock_coarse(void)
 {
-	if (constants.injected_clock)
+	if (CONSTANT(injected_clock))
 		return READ_ONCE(shared.injected_now);
-	return bpf_jiffies64() * constants.tick_ns - constants.coarse_epoch;
+	return bpf_jiffies64() * CONSTANT(tick_ns) - CONSTANT(coarse_epoch);
 }
 
 // Exact, but dearer than all the rest of a refusal.
 static __always_inline __u64 clock_fine(void)
 {
-	if (constants.injected_clock)
+	if (CONSTANT(injected_clock))
 		return READ_ONCE(shared.injected_now);
-	return bpf_ktime_get_ns() - constants.fine_epoch;
+	return bpf_ktime_get_ns() - CONSTANT(fine_epoch);
 }
 
 // Moves a deadline that all cores read, but at most once a second, so that it stays in their caches.

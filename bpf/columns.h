@@ -11,6 +11,7 @@ enum column {
 	COLUMN_WINDOWS = 8,
 	COLUMN_PROVEN = 16,
 	COLUMN_AUTO_BANS,
+	COLUMN_USAGE,
 	COLUMNS,
 };
 
@@ -51,7 +52,7 @@ static __always_inline void *nested_at(void *outer, __u32 column, __u32 index)
 // The table's slots are NULL if the column does not exist.
 static __always_inline struct table column_open(__u32 column)
 {
-	return (struct table){ nested_at(&columns, column, 0), constants.source_sets };
+	return (struct table){ nested_at(&columns, column, 0), CONSTANT(source_sets) };
 }
 
 static __always_inline void *column_extra(__u32 column, __u32 index)

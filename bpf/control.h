@@ -77,6 +77,24 @@ int xdplimit_ban(const struct source_request *request)
 	return 0;
 }
 
+struct charge_request {
+	struct tuple tuple;
+	__u64 amount;
+	__u16 rule;
+	__u8 limit;
+};
+
+// Spends here what other nodes have spent of a shared limit.
+SEC("syscall")
+int xdplimit_charge(const struct charge_request *request)
+{
+	struct packet p = { .tuple = request->tuple, .now = clock_coarse() };
+
+	meter(&p, limit_at(rule_at(request->rule), request->limit), request->amount, CHARGE_FORCE,
+	      meter_bucket_outlined);
+	return 0;
+}
+
 __global int column_erase(__u32 column, __u64 tag)
 {
 	struct table t = column_open(column);
@@ -84,9 +102,8 @@ __global int column_erase(__u32 column, __u64 tag)
 	if (!t.slots)
 		return 0;
 
-	__u32 index = table_find(t, tag);
-	struct slot *slot = table_at(t, index);
-	struct quarters *extra = column_extra(column, index);
+	struct slot *slot = table_find(t, tag);
+	struct quarters *extra = slot ? column_extra(column, table_index(t, slot)) : NULL;
 
 	if (slot)
 		*slot = (struct slot){};

@@ -12,12 +12,13 @@ struct rule_counters {
 	__u64 syns_passed;
 	__u64 next_event;     // the sampler's bucket
 	__u64 skipped_events; // since the last one
-	struct tally tallies[VERDICTS][REASONS] __attribute__((aligned(16)));
+	__u64 next_sample;
+	struct tally tallies[VERDICTS][REASONS];
 };
 
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-	__uint(max_entries, RULE_SLOTS);
+	__uint(max_entries, RULE_SLOTS + WATCHES); // the watches come last
 	__type(key, __u32);
 	__type(value, struct rule_counters);
 } counters SEC(".maps");

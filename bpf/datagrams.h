@@ -28,7 +28,7 @@ static __always_inline void datagram_received(struct packet *p, const struct rul
 	__u64 lifetime = flow_is(p, FLOW_OUTBOUND) ? OUTBOUND_OTHER_LIFETIME : rule->idle_other;
 	enum flow_phase phase = FLOW_DATAGRAMS;
 
-	if ((constants.observe || constants.rehearsals) && p->decision.verdict == VERDICT_WOULD_DROP)
+	if ((CONSTANT(observe) || CONSTANT(rehearsals)) && p->decision.verdict == VERDICT_WOULD_DROP)
 		phase = p->rehearsed ? FLOW_REHEARSED : p->known ? FLOW_DATAGRAMS : FLOW_REFUSED;
 
 	if (!p->flow_state) {

@@ -11,46 +11,86 @@ enum event_kind : __u8 {
 	EVENT_REFUSAL,
 	EVENT_AUTO_BAN,
 	EVENT_OBSERVED_BAN,
+	EVENT_SAMPLE,
 };
 
 struct event {
 	struct tuple tuple;
 	__u64 time;
-	__u64 skipped;	  // refusals of this rule and core that were left out since the last
-	__u64 ban_length; // of a ban
+	__u64 weight; // how many packets it stands for, itself included
+	__u64 ban_length;
+	__u32 bytes;
 	struct decision decision;
 	enum event_kind kind;
+	bool raw_ip;
+	__u32 header_length;
+	__u8 headers[128]; // of a refused frame
 };
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
-	__uint(max_entries, 256 << 10);
+	__uint(max_entries, 1 << 20);
 	__type(value, struct event);
 } events SEC(".maps");
 
-__global int event_send(const struct packet *p, enum event_kind kind, __u64 skipped, __u64 ban_length)
+// Returns an event to submit, or NULL if the agent has fallen behind.
+static __always_inline struct event *event_begin(const struct packet *p, enum event_kind kind, __u64 weight)
 {
-	if (!p)
-		return 0;
-
 	struct event *event = bpf_ringbuf_reserve(&events, sizeof(*event), 0);
 
 	if (!event) {
 		count_incident(INCIDENT_EVENT_LOST);
-		return 0;
+		return NULL;
 	}
-	*event = (struct event){ p->tuple, p->now, skipped, ban_length, p->decision, kind };
-	bpf_ringbuf_submit(event, 0);
+	*event = (struct event){ p->tuple, p->now, weight, 0, p->bytes, p->decision, kind, CONSTANT(raw_ip) };
+	return event;
+}
+
+__global int event_send(const struct packet *p, enum event_kind kind, __u64 weight, __u64 ban_length)
+{
+	struct event *event = p ? event_begin(p, kind, weight) : NULL;
+
+	if (event) {
+		event->ban_length = ban_length;
+		bpf_ringbuf_submit(event, 0);
+	}
 	return 0;
 }
 
-static __always_inline void event_sample_refusal(struct rule_counters *counters, const struct packet *p)
+// How far a sampler's bucket is in debt, in time.
+static __always_inline __u64 sampler_debt(__u64 next, __u64 now)
 {
-	if (likely(counters->next_event > p->now + EVENT_BURST * EVENT_INTERVAL)) {
-		counters->skipped_events++;
+	return next > now ? next - now : 0;
+}
+
+static __always_inline bool is_refusal_sampled(struct rule_counters *counters, const struct packet *p)
+{
+	if (unlikely(counters->next_event <= p->now + EVENT_BURST * EVENT_INTERVAL))
+		return true;
+	counters->skipped_events += p->segments;
+	return false;
+}
+
+typedef long load_bytes_fn(void *ctx, void *to, __u32 length);
+
+// `length` is how much of the frame can be loaded.
+static __always_inline void event_send_refusal(void *ctx, const struct packet *p, __u64 length, load_bytes_fn load)
+{
+	struct rule_counters *mine = p ? array_at(&counters, p->decision.rule) : NULL;
+
+	if (!mine)
+		return;
+	mine->next_event = p->now + sampler_debt(mine->next_event, p->now) + EVENT_INTERVAL;
+
+	struct event *event = event_begin(p, EVENT_REFUSAL, mine->skipped_events + p->segments);
+
+	if (!event) {
+		mine->skipped_events += p->segments;
 		return;
 	}
-	counters->next_event = (counters->next_event > p->now ? counters->next_event : p->now) + EVENT_INTERVAL;
-	event_send(p, EVENT_REFUSAL, counters->skipped_events, 0);
-	counters->skipped_events = 0;
+	mine->skipped_events = 0;
+	length = opaque(smaller(length, sizeof(event->headers)) - 1) % sizeof(event->headers) + 1;
+	if (!load(ctx, event->headers, length))
+		event->header_length = length;
+	bpf_ringbuf_submit(event, 0);
 }

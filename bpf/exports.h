@@ -8,14 +8,17 @@
 
 struct {
 	struct auto_ban auto_ban;
+	struct charge_request charge_request;
 	struct clock_reading clock_reading;
 	struct event event;
+	struct load_constants load_constants;
 	struct seed_request seed_request;
 	struct source_request source_request;
 	enum auto_ban_layout auto_ban_layout;
 	enum bucket_layout bucket_layout;
 	enum builtin_limit builtin_limit;
 	enum column column;
+	enum constant_layout constant_layout;
 	enum flow_note flow_note;
 	enum flow_phase flow_phase;
 	enum flow_rank flow_rank;

@@ -67,7 +67,7 @@ ARRAY(flow_details, struct flow_detail);
 
 static __always_inline struct table flow_table(void)
 {
-	return (struct table){ array_at(&flows, 0), constants.flow_sets };
+	return (struct table){ array_at(&flows, 0), CONSTANT(flow_sets) };
 }
 
 static __always_inline __u64 flow_tag(const struct packet *p)
@@ -85,24 +85,28 @@ static __always_inline bool flow_is(const struct packet *p, enum flow_note note)
 	return timed_note(p->flow_state) & note;
 }
 
-// Sets the packet's flow. Its state is zero if there is none.
+// Sets the packet's flow, if it has one. Otherwise its state stays zero.
 static __always_inline void flow_find(struct packet *p)
 {
 	struct table t = flow_table();
 
 	if (!t.slots)
 		return;
-	p->flow = table_find(t, flow_tag(p));
 
-	const struct slot *slot = table_at(t, p->flow);
+	const struct slot *slot = table_find(t, flow_tag(p));
 
-	p->flow_state = slot ? timed_live(slot, READ_ONCE(slot->state), p->now) : 0;
+	if (slot) {
+		p->flow = table_index(t, slot);
+		p->flow_state = timed_live(slot, READ_ONCE(slot->state), p->now);
+	}
 }
 
 __global int flow_lookup(struct packet *p)
 {
-	if (p)
+	if (p) {
+		p->flow_state = 0;
 		flow_find(p);
+	}
 	return 0;
 }
 
@@ -166,19 +170,18 @@ __global bool flow_open(struct packet *p, enum flow_rank rank, __u64 lifetime, _
 		return false;
 
 	__u64 now = p->now, below = rank == RANK_PROVEN ? WEIGHT_MAX : rank_weight(RANK_PROVEN);
-	bool evicted;
-	__u32 index = timed_claim(t, flow_tag(p), below, now, &evicted);
-	struct slot *slot = table_at(t, index);
+	struct claimed claimed = timed_claim(t, flow_tag(p), below, now);
+	struct slot *slot = claimed.slot;
 
-	if (evicted)
+	if (claimed.evicted)
 		count_incident(INCIDENT_FLOW_EVICTED);
-	if (evicted || !slot)
+	if (claimed.evicted || !slot)
 		extend_deadline(&shared.crowded_until, now + CROWDED_FOR);
 	if (!slot) {
 		p->no_room = true;
 		return false;
 	}
-	p->flow = index;
+	p->flow = table_index(t, slot);
 	if (note & FLOW_DESCRIBED)
 		flow_describe(p);
 	timed_set(slot, timed(rank, now + lifetime + REFRESH_INTERVAL, note & TIMED_NOTE_MAX));

@@ -62,7 +62,7 @@ static __always_inline bool fragment_follow(struct packet *p)
 	if (!t.slots)
 		return false;
 
-	struct slot *slot = table_at(t, table_find(t, fragment_tag(p)));
+	struct slot *slot = table_find(t, fragment_tag(p));
 	__u64 state = slot ? timed_live(slot, READ_ONCE(slot->state), p->now) : 0;
 	union fragment_rank rank = { timed_rank(state) };
 
@@ -71,13 +71,16 @@ static __always_inline bool fragment_follow(struct packet *p)
 	slot_replace(slot, state, state + timed(0, 0, 1));
 	p->decision.rule = rank.rule;
 	decide(p, rank.verdict, rank.reason);
-
-	// Dropping it would waste the first, so it passes on credit, and the source's next packets pay.
-	if (rank.verdict == VERDICT_PASS && rank.rule != NO_RULE) {
-		p->counted = COUNTED_PACKETS | COUNTED_BYTES;
-		limits_charge(p, 0, rule_at(rank.rule)->observed.end, 1, CHARGE_FORCE);
-	}
 	return true;
+}
+
+// Dropping a later fragment would waste its first, so it passes on credit, and the source's next packets pay.
+static __always_inline void fragment_charge(struct packet *p)
+{
+	if (p->decision.verdict != VERDICT_PASS || p->decision.rule == NO_RULE)
+		return;
+	p->counted = COUNTED_PACKETS | COUNTED_BYTES;
+	limits_charge(p, 0, rule_at(p->decision.rule)->observed.end, 1, CHARGE_FORCE);
 }
 
 // An orphan's first fragment may be late, or may never have existed.

@@ -6,15 +6,10 @@
 
 #include "packet.h"
 
-static __always_inline __u64 hash_pair(__u32 a, __u32 b, int pair)
-{
-	return (a + constants.seeds[2 * pair]) * (b + constants.seeds[2 * pair + 1]);
-}
-
-static __always_inline __u64 hash_halves(__u64 first, __u64 second, int pair)
-{
-	return hash_pair(first, first >> 32, pair) + hash_pair(second, second >> 32, pair + 1);
-}
+#define hash_pair(a, b, pair) \
+	(((__u32)(a) + CONSTANT(seeds[2 * (pair)])) * ((__u32)(b) + CONSTANT(seeds[2 * (pair) + 1])))
+#define hash_half(half, pair)		 hash_pair(half, (half) >> 32, pair)
+#define hash_halves(first, second, pair) (hash_half(first, pair) + hash_half(second, (pair) + 1))
 
 static __always_inline __u64 hash_prefix(const union address *address, const union address *mask)
 {

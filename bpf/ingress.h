@@ -3,6 +3,7 @@
 
 #include "fragments.h"
 #include "judge.h"
+#include "onlookers.h"
 #include "overrides.h"
 #include "reset.h"
 #include "sockets.h"
@@ -45,7 +46,7 @@ static __always_inline void track(struct packet *p, const struct rule *rule)
 	} else if (!is_syn(p)) {
 		if (p->flow_state && !tcp_received(p))
 			refuse(p, refusal_reason(p, rule));
-	} else if ((constants.strays && (rule->enforced.counts | rule->observed.counts) & COUNTED_STRAYS) ||
+	} else if ((CONSTANT(strays) && (rule->enforced.counts | rule->observed.counts) & COUNTED_STRAYS) ||
 		   (may_be_banned(&rule->enforced) && READ_ONCE(shared.egress_blind))) {
 		tcp_syn_received(p);
 	}
@@ -105,7 +106,7 @@ static __always_inline void judge_flow(void *ctx, struct packet *p)
 		rule = rule_at(p->decision.rule);
 		judge_by_rule(p, rule);
 	}
-	if (is_delivered(p) && !constants.dry_run)
+	if (is_delivered(p) && !CONSTANT(dry_run))
 		track(p, rule);
 }
 
@@ -118,6 +119,7 @@ static __always_inline void judge(void *ctx, struct packet *p, enum parsed parse
 	}
 	if (unlikely(parsed == PARSED_MALFORMED || p->fragment == FRAGMENT_LATER)) {
 		judge_portless(p, parsed);
+		fragment_charge(p);
 		return;
 	}
 
@@ -132,22 +134,25 @@ static __always_inline void judge(void *ctx, struct packet *p, enum parsed parse
 // Whether the entry point should turn this refused packet into a reset. A ban never answers.
 static __always_inline bool wants_reset(struct packet *p)
 {
-	return constants.reject && p->decision.verdict == VERDICT_DROP && p->decision.reason != REASON_AUTO_BAN &&
+	return CONSTANT(reject) && p->decision.verdict == VERDICT_DROP && p->decision.reason != REASON_AUTO_BAN &&
 	       rule_at(p->decision.rule)->action == ACTION_REJECT && may_reset(p);
 }
 
-// Every inbound packet ends here, once.
-static __always_inline void account(const struct packet *p)
+// Every inbound packet ends here, once. Returns whether the entry point should report it as a refusal.
+static __always_inline bool account(const struct packet *p)
 {
 	struct rule_counters *mine = array_at(&counters, p->decision.rule);
 
-	if (constants.traced)
+	if (CONSTANT(traced))
 		trace.decision = p->decision;
-	if (!mine || constants.dry_run)
-		return;
+	if (!mine || CONSTANT(dry_run))
+		return false;
 	count_packet(mine, p);
+	if (unlikely(p->now < READ_ONCE(shared.looked_at_until)))
+		look_at(p);
 	if (p->decision.verdict != VERDICT_PASS)
-		event_sample_refusal(mine, p);
-	else if (is_syn(p))
+		return is_refusal_sampled(mine, p);
+	if (is_syn(p))
 		mine->syns_passed++;
+	return false;
 }

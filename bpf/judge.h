@@ -4,6 +4,7 @@
 #include "autobans.h"
 #include "flows.h"
 #include "limits.h"
+#include "usage.h"
 
 static __always_inline const struct limit *refusing_limit(const struct packet *p, const struct rule *rule)
 {
@@ -15,15 +16,16 @@ static __always_inline enum reason refusal_reason(const struct packet *p, const 
 	return refusing_limit(p, rule)->own ? REASON_SOURCE_LIMIT : REASON_WIDER_LIMIT;
 }
 
-// Only excess over the source's own limits counts toward a ban: anybody can fill a wider one.
+// Only excess over the source's own limits, as configured, counts toward a ban: anybody can fill a wider one, or
+// make the agent cut them all.
 static __always_inline bool earns_strike(const struct packet *p, const struct stage *stage)
 {
-	return constants.auto_bans && stage->ban_salt && p->decision.reason == REASON_SOURCE_LIMIT;
+	return CONSTANT(auto_bans) && stage->ban_salt && p->decision.reason == REASON_SOURCE_LIMIT && !p->cut;
 }
 
 static __always_inline bool may_be_banned(const struct stage *stage)
 {
-	return constants.auto_bans && stage->ban_salt | stage->host_ban_salt;
+	return CONSTANT(auto_bans) && stage->ban_salt | stage->host_ban_salt;
 }
 
 // A flow that goes over its limits under a ban, or earns one, is no longer spared. An established connection
@@ -61,6 +63,12 @@ __global int rehearse(struct packet *p)
 	return 0;
 }
 
+static __always_inline bool is_guarded(const struct packet *p)
+{
+	return p->counted & COUNTED_CONNECTIONS &&
+	       p->now < READ_ONCE(shared.guarded_until[opaque(p->decision.rule) % RULE_ARRAY]);
+}
+
 static __always_inline void judge_by_rule(struct packet *p, const struct rule *rule)
 {
 	const struct stage *stage = &rule->enforced;
@@ -68,6 +76,10 @@ static __always_inline void judge_by_rule(struct packet *p, const struct rule *r
 
 	if (banned && (!p->known || flow_is(p, FLOW_ABUSIVE))) {
 		refuse(p, REASON_AUTO_BAN);
+		return;
+	}
+	if (unlikely(is_guarded(p))) {
+		refuse(p, REASON_GUARD);
 		return;
 	}
 	if (!(stage->counts & p->counted)) {
@@ -81,15 +93,19 @@ static __always_inline void judge_by_rule(struct packet *p, const struct rule *r
 					  : REASON_NO_RULE);
 	} else if (limits_admit(p, rule, stage)) {
 		decide(p, VERDICT_PASS, REASON_WITHIN_LIMITS);
+		if (CONSTANT(shared_limits))
+			usage_record(p, stage->end);
 	} else {
+		if (CONSTANT(shared_limits) && refusing_limit(p, rule)->tier)
+			usage_record(p, refusing_limit(p, rule)->tier);
 		refuse(p, refusal_reason(p, rule));
 		if (earns_strike(p, stage))
 			punish(p, stage, banned);
 		return;
 	}
 
-	if (constants.auto_bans && unlikely(flow_is(p, FLOW_ABUSIVE)))
+	if (CONSTANT(auto_bans) && unlikely(flow_is(p, FLOW_ABUSIVE)))
 		flow_change_note(p, timed_note(p->flow_state) & ~FLOW_ABUSIVE);
-	if (constants.rehearsals && (rule->observed.counts || may_be_banned(&rule->observed)))
+	if (CONSTANT(rehearsals) && (rule->observed.counts || may_be_banned(&rule->observed)))
 		rehearse(p);
 }

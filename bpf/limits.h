@@ -20,7 +20,7 @@ __global bool limits_charge(struct packet *p, __u32 first, __u32 end, __s64 time
 			continue;
 		if (how != CHARGE_FORCE)
 			p->decision.limit = first + i;
-		if (!meter(p, limit, times, how, meter_bucket_outlined) && how != CHARGE_FORCE)
+		if (!meter(p, limit, times * amount_of(p, limit), how, meter_bucket_outlined) && how != CHARGE_FORCE)
 			return false;
 	}
 	return true;
@@ -45,8 +45,11 @@ static __always_inline bool limits_admit_several(struct packet *p, const struct 
 // Some limit of the stage must count this packet.
 static __always_inline bool limits_admit(struct packet *p, const struct rule *rule, const struct stage *stage)
 {
-	if (constants.several_limits && stage->end > stage->first + 1)
+	if (CONSTANT(several_limits) && stage->end > stage->first + 1)
 		return limits_admit_several(p, rule, stage);
+
+	const struct limit *limit = limit_at(rule, stage->first);
+
 	p->decision.limit = stage->first;
-	return meter(p, limit_at(rule, stage->first), 1, CHARGE_SPEND, meter_bucket);
+	return meter(p, limit, amount_of(p, limit), CHARGE_SPEND, meter_bucket);
 }

@@ -12,16 +12,16 @@ static __always_inline __u64 limit_tag(const struct limit *limit, const struct p
 {
 	const union address *address = &p->tuple.remote;
 
-	if (constants.other_keys && limit->key == KEY_FLOW)
+	if (CONSTANT(other_keys) && limit->key == KEY_FLOW)
 		return tag_of(hash_tuple(&p->tuple) + limit->salt, limit->id);
-	if (constants.other_keys && limit->key == KEY_LOCAL)
+	if (CONSTANT(other_keys) && limit->key == KEY_LOCAL)
 		address = &p->tuple.local;
 	return tag_of(hash_prefix(address, mask_for(limit->masks, p)) + limit->salt, limit->id);
 }
 
 static __always_inline bool is_ceiling(const struct limit *limit)
 {
-	return constants.other_keys && limit->key == KEY_NONE;
+	return CONSTANT(other_keys) && limit->key == KEY_NONE;
 }
 
 struct scales {
@@ -36,7 +36,7 @@ __global int foreign_bucket_weight(__u32 id, __u64 state, __u64 now, __u64 *weig
 	const struct pacer *pacer = array_at(&pacers, id);
 
 	if (pacer && weight)
-		*weight = bucket_weight(state, bucket_gauge(pace_of(pacer), now));
+		*weight = bucket_weight(state, bucket_gauge(pace_of(pacer, now), now));
 	return 0;
 }
 
@@ -53,35 +53,28 @@ static __always_inline __u64 weigh_bucket(__u64 tag, __u64 state, const void *co
 }
 
 // A newcomer never takes the slot of a source that is being refused.
-__global __u32 bucket_sets_claim(struct set *first, struct set *second, __u64 tag, const struct scales *scales)
+__global __u32 bucket_sets_claim(struct set *first, struct set *second, __u64 tag, __u64 clock, __u64 now)
 {
-	__u32 claim = scales ? sets_claim(first, second, tag, WEIGHT_REFUSED, weigh_bucket, scales) : CLAIM_NO_ROOM;
+	const struct pacer *pacer = array_at(&pacers, tag_owner(tag));
+
+	if (!pacer)
+		return CLAIM_NO_ROOM;
+
+	struct scales scales = { { clock, pace_of(pacer, now)->size }, now, tag_owner(tag) };
+	__u32 claim = sets_claim(first, second, tag, WEIGHT_REFUSED, weigh_bucket, &scales);
 
 	if (claim & CLAIM_EVICTED)
 		count_incident(INCIDENT_SOURCE_EVICTED);
 	return claim;
 }
 
-static __always_inline __u32 bucket_claim(struct table t, __u64 tag, struct gauge g, __u64 now)
+static __always_inline struct slot *window_claim(struct table t, __u64 tag, __u64 now)
 {
-	struct scales scales = { g, now, tag_owner(tag) };
-	struct choice c = table_choice(t, tag);
-	__u32 claim = bucket_sets_claim(table_set(t, c.first), table_set(t, c.second), tag, &scales);
+	struct claimed claimed = timed_claim(t, tag, rank_weight(WINDOW_RANK_REFUSED), now);
 
-	if (unlikely(claim & CLAIM_RACED))
-		claim = bucket_sets_claim(table_set(t, c.first), table_set(t, c.second), tag, &scales);
-	return claimed_slot(c, claim);
-}
-
-__global __u32 window_claim(__u32 column, __u64 tag, __u64 now)
-{
-	struct table t = column_open(column);
-	bool evicted = false;
-	__u32 index = t.slots ? timed_claim(t, tag, rank_weight(WINDOW_RANK_REFUSED), now, &evicted) : NO_SLOT;
-
-	if (evicted)
+	if (claimed.evicted)
 		count_incident(INCIDENT_SOURCE_EVICTED);
-	return index;
+	return claimed.slot;
 }
 
 // All of a packet's limits see the same moment, so that a refund finds the quarter that was charged.
@@ -96,7 +89,7 @@ static __always_inline __u64 time_for(const struct pace *pace, struct packet *p,
 
 static __always_inline void trace_level(const struct packet *p, __s64 level)
 {
-	if (constants.dry_run) {
+	if (CONSTANT(dry_run)) {
 		__u32 index = opaque(p->decision.limit) % MAX_LIMITS;
 
 		trace.metered |= 1 << index;
@@ -109,7 +102,7 @@ static __always_inline __s64 ceiling_need(const struct packet *p, const struct s
 {
 	__s64 with_reserve = need + (g.size >> RESERVE_SHIFT);
 
-	if (!constants.ceilings || with_reserve > g.size || p->now >= READ_ONCE(shared.proven_until))
+	if (!CONSTANT(ceilings) || with_reserve > g.size || p->now >= READ_ONCE(shared.proven_until))
 		return need;
 
 	__s64 tokens = bucket_level(slot, READ_ONCE(slot->state), g);
@@ -124,7 +117,7 @@ static __always_inline bool meter_bucket(struct packet *p, const struct limit *l
 	if (!pacer)
 		return true;
 
-	const struct pace *pace = pace_of(pacer);
+	const struct pace *pace = pace_of(pacer, p->now);
 	struct gauge g = bucket_gauge(pace, time_for(pace, p, p->now));
 	__s64 cost = amount << (limit->counts == COUNTED_BYTES ? BYTE_SHIFT : TOKEN_SHIFT);
 	// A packet that is larger than the bucket would never pass. It passes a full one, and leaves it in debt.
@@ -140,21 +133,20 @@ static __always_inline bool meter_bucket(struct packet *p, const struct limit *l
 		if (!t.slots)
 			return true;
 
-		__u32 index = table_find(t, tag);
-
-		if (index == NO_SLOT) {
+		slot = table_find(t, tag);
+		if (!slot) {
 			trace_level(p, g.size);
 			if (how == CHARGE_PEEK || amount < 0)
 				return true;
-			index = bucket_claim(t, tag, g, p->now);
+			slot = table_claim(t, tag, bucket_sets_claim, g.clock, p->now).slot;
 		}
-		slot = table_at(t, index);
 		if (!slot) {
 			p->no_room = true;
 			return true;
 		}
 	}
 	trace_level(p, bucket_level(slot, READ_ONCE(slot->state), g));
+	p->cut = pace->cut;
 	return bucket_charge(slot, g, cost, need, how);
 }
 
@@ -163,12 +155,12 @@ __global bool meter_window(struct packet *p, const struct limit *limit, __s64 am
 {
 	struct pacer *pacer = limit ? array_at(&pacers, limit->id) : NULL;
 
-	if (!constants.windows || !p || !pacer)
+	if (!CONSTANT(windows) || !p || !pacer)
 		return true;
 
-	const struct pace *pace = pace_of(pacer);
+	const struct pace *pace = pace_of(pacer, p->now);
 	struct quarters *quarters = &pacer->ceiling_quarters;
-	struct slot *slot = NULL;
+	struct slot *slot = &pacer->ceiling;
 	__u64 tag = 0;
 
 	if (!is_ceiling(limit)) {
@@ -177,19 +169,16 @@ __global bool meter_window(struct packet *p, const struct limit *limit, __s64 am
 		if (!t.slots)
 			return true;
 		tag = limit_tag(limit, p);
-
-		__u32 index = table_find(t, tag);
-
-		if (index == NO_SLOT) {
+		slot = table_find(t, tag);
+		if (!slot) {
 			trace_level(p, pace->size);
 			if (how != CHARGE_FORCE && amount > pace->size)
 				return false;
 			if (how == CHARGE_PEEK || amount < 0)
 				return true;
-			index = window_claim(limit->column, tag, p->now);
+			slot = window_claim(t, tag, p->now);
 		}
-		slot = table_at(t, index);
-		quarters = column_extra(limit->column, index);
+		quarters = slot ? column_extra(limit->column, table_index(t, slot)) : NULL;
 		if (!slot || !quarters) {
 			p->no_room = true;
 			return true;
@@ -202,10 +191,11 @@ __global bool meter_window(struct packet *p, const struct limit *limit, __s64 am
 	bool fits = window_charge(w, used, pace->size, amount, how);
 
 	trace_level(p, pace->size - used);
-	if (slot && !fits)
+	p->cut = pace->cut;
+	if (!fits)
 		window_note_refusal(slot, p->now, pace->span);
-	else if (slot && how != CHARGE_PEEK && amount > 0)
-		window_note_use(slot, (used + amount) >> (bytes ? TOKEN_SHIFT - BYTE_SHIFT : 0), p->now, pace->span);
+	else if (how != CHARGE_PEEK && amount > 0)
+		window_note_use(slot, used + amount, pace->size, p->now, pace->span);
 	return fits;
 }
 
@@ -216,26 +206,27 @@ __global bool meter_bucket_outlined(struct packet *p, const struct limit *limit,
 
 typedef bool bucket_fn(struct packet *p, const struct limit *limit, __s64 amount, enum charge how);
 
-// Says whether the limit has room for this many of the packet: 1, or -1 to give one back.
-static __always_inline bool meter(struct packet *p, const struct limit *limit, __s64 times, enum charge how,
+// How much of the limit the packet takes.
+static __always_inline __s64 amount_of(const struct packet *p, const struct limit *limit)
+{
+	if (likely(limit->counts & (COUNTED_CONNECTIONS | COUNTED_CONCURRENT)))
+		return 1;
+	return limit->counts == COUNTED_BYTES ? p->bytes : p->segments;
+}
+
+// Says whether the limit has room for the amount. A negative one is given back.
+static __always_inline bool meter(struct packet *p, const struct limit *limit, __s64 amount, enum charge how,
 				  bucket_fn bucket)
 {
-	__s64 amount = times;
-
-	if (limit->counts == COUNTED_BYTES)
-		amount *= p->bytes;
-	else if (limit->counts & (COUNTED_PACKETS | COUNTED_STRAYS))
-		amount *= p->segments;
-
 	// A seat is taken only once the handshake is known to be let through.
-	if (constants.dry_run || (constants.concurrent && limit->counts == COUNTED_CONCURRENT))
+	if (CONSTANT(dry_run) || (CONSTANT(concurrent) && limit->counts == COUNTED_CONCURRENT))
 		how = CHARGE_PEEK;
-	if (constants.windows && limit->window)
+	if (CONSTANT(windows) && limit->window)
 		return meter_window(p, limit, amount, how, p->now);
 	return bucket(p, limit, amount, how);
 }
 
 static __always_inline bool meter_builtin(struct packet *p, enum builtin_limit which, enum charge how)
 {
-	return meter_bucket_outlined(p, &policy.rules[NO_RULE].limits[which], 1, constants.dry_run ? CHARGE_PEEK : how);
+	return meter_bucket_outlined(p, &policy.rules[NO_RULE].limits[which], 1, CONSTANT(dry_run) ? CHARGE_PEEK : how);
 }

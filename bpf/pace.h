@@ -19,19 +19,24 @@ struct pace {
 	__u64 whole;
 	__u64 fraction;
 	__u64 offset;
-	__u64 size; // of a bucket, in the clock's units; of a window, in things counted
-	__u64 span; // how long a window remembers
-	bool fine;  // a tick is too long for this limit
-};
+	__u64 size;    // of a bucket, in the clock's units; of a window, in things counted
+	__u64 until;   // when the next pace takes over
+	__u64 span;    // how long a key's spending matters
+	__u32 quantum; // how much a key of a shared limit spends before the agent hears of it
+	bool fine;     // a tick is too long for this limit
+	bool cut;      // the agent has lowered it
+} __attribute__((aligned(64)));
 
 struct quarters {
 	__u64 counts[WINDOW_QUARTERS];
 };
 
 struct pacer {
-	// The agent writes the other pace, then flips this, so that no packet sees half of a change.
+	// Two pairs of paces. The agent writes the other pair, then flips this, so that no packet sees half of a
+	// change.
 	__u64 active;
-	struct pace paces[2];
+	// The first of a pair may be a lease, which gives way to the second with no help from the agent.
+	struct pace paces[2][2];
 
 	// A ceiling has one key, kept here where nothing can evict it, on a cache line of its own.
 	struct slot ceiling __attribute__((aligned(64)));
@@ -40,9 +45,11 @@ struct pacer {
 
 ARRAY(pacers, struct pacer);
 
-static __always_inline const struct pace *pace_of(const struct pacer *pacer)
+static __always_inline const struct pace *pace_of(const struct pacer *pacer, __u64 now)
 {
-	return &pacer->paces[READ_ONCE(pacer->active) & 1];
+	const struct pace *pair = pacer->paces[READ_ONCE(pacer->active) & 1];
+
+	return &pair[is_less(pair->until, now) & 1];
 }
 
 // The high half of a 128-bit product.

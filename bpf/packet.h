@@ -38,7 +38,8 @@ enum reason : __u8 {
 	REASON_AUTO_BAN,
 	REASON_SOURCE_LIMIT,
 	REASON_WIDER_LIMIT,
-	REASONS = 16,
+	REASON_GUARD,
+	REASONS,
 };
 
 struct decision {
@@ -94,6 +95,7 @@ struct packet {
 	__u8 counted;	// enum counted
 	bool known;	// it belongs to a connection that was let in
 	bool rehearsed; // to one that an observed limit would have kept out
+	bool cut;	// the last limit that it met is lowered by the agent
 	bool no_room;	// a table had no slot for it
 	__u32 flow;	// its slot in the flow table
 	__u64 flow_state;
@@ -136,5 +138,5 @@ static __always_inline bool is_delivered(const struct packet *p)
 
 static __always_inline void refuse(struct packet *p, enum reason reason)
 {
-	decide(p, constants.observe ? VERDICT_WOULD_DROP : VERDICT_DROP, reason);
+	decide(p, CONSTANT(observe) ? VERDICT_WOULD_DROP : VERDICT_DROP, reason);
 }

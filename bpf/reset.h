@@ -25,7 +25,7 @@ __global bool may_reset(struct packet *p)
 		return false;
 	if (is_multicast(&p->tuple.local, p->tuple.ipv6) || is_multicast(&p->tuple.remote, p->tuple.ipv6))
 		return false;
-	if (constants.dry_run)
+	if (CONSTANT(dry_run))
 		return true;
 	return meter_builtin(p, BUILTIN_ALL_RESETS, CHARGE_PEEK) &&
 	       meter_builtin(p, BUILTIN_SOURCE_RESETS, CHARGE_SPEND) &&

@@ -13,7 +13,6 @@ enum rule_layout {
 	NO_RULE = 0,
 };
 
-#define RULE_ARRAY 1024 // a power of two, so that a mask proves an index
 #define RULE_WORDS (MAX_RULES / 64)
 
 enum limit_key : __u8 {
@@ -40,8 +39,9 @@ struct limit {
 	enum counted counts;
 	enum limit_key key;
 	bool window;
-	bool own;  // the source's own, so that excess earns a ban
-	__u8 tier; // the first limit with the same `per`; a packet fits all of a tier, or spends nothing on it
+	bool shared; // with the fleet
+	bool own;    // the source's own, so that excess earns a ban
+	__u8 tier;   // the first limit with the same `per`; a packet fits all of a tier, or spends nothing on it
 };
 
 // The limits that are enforced, or those that are only observed, with the bans that they lead to.
@@ -135,14 +135,14 @@ static __always_inline const struct address_class *class_of(const union address 
 
 static __always_inline const struct address_class *source_class(const struct packet *p)
 {
-	return constants.source_lists ? class_of(&p->tuple.remote, p) : NULL;
+	return CONSTANT(source_lists) ? class_of(&p->tuple.remote, p) : NULL;
 }
 
 static __always_inline void narrow(struct rule_mask *candidates, const struct rule_mask *mask)
 {
 #pragma unroll
 	for (int i = 0; i < RULE_WORDS; i++)
-		if (i == 0 || constants.rule_words > 1)
+		if (i == 0 || CONSTANT(rule_words) > 1)
 			candidates->words[i] &= mask ? mask->words[i] : 0;
 }
 
@@ -152,13 +152,13 @@ static __always_inline __u32 rule_match(const struct packet *p, const struct add
 	struct rule_mask candidates = { { -1, -1, -1, -1 } };
 
 	narrow(&candidates, &policy.by_protocol[p->tuple.protocol]);
-	if (constants.ports)
+	if (CONSTANT(ports))
 		narrow(&candidates, array_at(&port_masks, policy.by_port[p->tuple.local_port]));
-	if (constants.source_ports)
+	if (CONSTANT(source_ports))
 		narrow(&candidates, array_at(&source_port_masks, policy.by_source_port[p->tuple.remote_port]));
-	if (constants.source_lists)
+	if (CONSTANT(source_lists))
 		narrow(&candidates, source ? &source->from : NULL);
-	if (constants.destination_lists) {
+	if (CONSTANT(destination_lists)) {
 		const struct address_class *destination = class_of(&p->tuple.local, p);
 
 		narrow(&candidates, destination ? &destination->to : NULL);
@@ -166,7 +166,7 @@ static __always_inline __u32 rule_match(const struct packet *p, const struct add
 
 #pragma unroll
 	for (int i = 0; i < RULE_WORDS; i++)
-		if ((i == 0 || constants.rule_words > 1) && candidates.words[i])
+		if ((i == 0 || CONSTANT(rule_words) > 1) && candidates.words[i])
 			return policy.slots[i * 64 + opaque(lowest_bit(candidates.words[i])) % 64];
 	return NO_RULE;
 }

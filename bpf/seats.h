@@ -39,7 +39,7 @@ __global __u32 seats_add(struct packet *p, const struct seat *seat, __s64 amount
 // The exchange lets only one core give a seat back, and tells whether its counters still exist.
 static __always_inline void seat_leave(struct packet *p, struct flow_detail *detail)
 {
-	if (constants.concurrent && detail->seating &&
+	if (CONSTANT(concurrent) && detail->seating &&
 	    __sync_lock_test_and_set(&detail->seating, 0) == rule_at(detail->rule)->seating)
 		seats_add(p, &(struct seat){ detail->rule, detail->since }, -1, CHARGE_FORCE, MAX_LIMITS);
 }

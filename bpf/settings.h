@@ -1,6 +1,7 @@
 // What steers the datapath as a whole.
 #pragma once
 
+#include "address.h"
 #include "base.h"
 
 // Fixed at load. The verifier knows these values, and cuts out the code that they turn off.
@@ -26,6 +27,7 @@ struct load_constants {
 	bool strays;
 	bool auto_bans;
 	bool rehearsals; // limits with `observe: true`
+	bool shared_limits;
 	bool reject;
 	bool observe;
 
@@ -36,10 +38,33 @@ struct load_constants {
 	bool dry_run;	     // nothing else is written
 };
 
-volatile const struct load_constants constants;
+enum constant_layout {
+	CONSTANT_MARK = 0x5e77c0de, // the upper half of a placeholder; the field's offset and size are in the lower
+};
 
-enum {
-	PREFIX_LENGTHS = 129
+// Compiles to one instruction that loads a placeholder, which the agent replaces with the field's value. Unlike a
+// variable in .rodata, such a constant takes no memory access and ties up no register.
+#define CONSTANT(field)                                                                     \
+	({                                                                                  \
+		__u64 word;                                                                 \
+		asm volatile("%0 = %1 ll"                                                   \
+			     : "=r"(word)                                                   \
+			     : "i"((__u64)CONSTANT_MARK << 32 |                             \
+				   __builtin_offsetof(struct load_constants, field) << 16 | \
+				   sizeof(((struct load_constants *)0)->field)));           \
+		word;                                                                       \
+	})
+
+#define PREFIX_LENGTHS 129
+#define RULE_ARRAY     1024 // holds every rule's slot; a power of two, so that a mask proves an index
+#define WATCHES	       4
+
+// A prefix whose every packet somebody wants counted.
+struct watch {
+	union address prefix;
+	union address mask;
+	__u64 until;
+	bool ipv6;
 };
 
 // The prefix lengths that operators' bans and allowances have, in one address family.
@@ -51,10 +76,14 @@ struct lengths {
 // Outlives every program. Rarely written, so that all cores keep it in their caches.
 struct shared_state {
 	__u64 injected_now;
-	__u64 proven_until;  // some source counts as proven until then
-	__u64 crowded_until; // the flow table has lately forgotten a live inbound flow
-	__u32 egress_blind;  // replies may leave by an interface that we do not watch
+	__u64 proven_until;    // some source counts as proven until then
+	__u64 crowded_until;   // the flow table has lately forgotten a live inbound flow
+	__u64 looked_at_until; // the latest of the sampling and the watches
+	__u64 sampled_until;
+	__u32 egress_blind; // replies may leave by an interface that we do not watch
 	struct lengths override_lengths[2];
+	struct watch watches[WATCHES];
+	__u64 guarded_until[RULE_ARRAY]; // by rule slot
 };
 
 struct shared_state shared SEC(".data.shared");

@@ -1,8 +1,9 @@
 // The set-associative table behind buckets, flows, bans and fragments.
 //
 // A key may live in either of two sets. A set is one cache line of four slots, and a slot is a tag, which is
-// the key's hash, and one word of state. A lookup thus costs two cache misses at once, and no branch depends
-// on what it reads. Nothing is ever deleted or locked: a newcomer takes the slot that knows least.
+// the key's hash, and one word of state. Most keys are in their first set, so finding one usually costs a single
+// cache miss and no branch that the CPU cannot predict. Nothing is deleted or locked: a newcomer takes the slot
+// that knows least.
 #pragma once
 
 #include "hash.h"
@@ -19,8 +20,6 @@ enum table_layout {
 	GENERATION = 1,
 };
 
-#define NO_SLOT 0xffffffffU
-
 // A slot's weight says how much is lost with it. It is zero for a free slot.
 #define WEIGHT_BITS 59
 #define WEIGHT_MAX  ((1ULL << WEIGHT_BITS) - 1)
@@ -36,7 +35,7 @@ struct set {
 
 struct table {
 	struct slot *slots;
-	__u32 sets;
+	__u64 sets;
 };
 
 // One value that holds all slots, so that a table takes one map lookup however many slots are read.
@@ -58,24 +57,25 @@ static __always_inline __u32 tag_owner(__u64 tag)
 	return (tag & ((1 << TAG_HASH_SHIFT) - 1)) >> TAG_OWNER_SHIFT;
 }
 
-// The first slots of a tag's two sets. They follow from the tag alone, so a table can be resized without keys.
-struct choice {
-	__u64 first;
-	__u64 second;
-};
-
-static __always_inline struct choice table_choice(struct table t, __u64 tag)
+// A tag's sets follow from the tag alone, so a table can be resized without its keys.
+static __always_inline struct set *table_set(struct table t, __u32 hash)
 {
-	return (struct choice){
-		.first = opaque((__u64)(__u32)(tag >> 31) * t.sets >> 32) * TABLE_WAYS,
-		.second = opaque((__u64)(__u32)(tag >> 8) * t.sets >> 32) * TABLE_WAYS,
-	};
+	return (struct set *)t.slots + opaque((__u64)hash * t.sets >> 32);
 }
 
-// The eight candidates take turns between the sets, so filling them in order keeps both equally loaded.
-static __always_inline __u64 choice_slot(struct choice c, __u64 candidate)
+static __always_inline struct set *first_set(struct table t, __u64 tag)
 {
-	return c.first + (c.second - c.first) * opaque(candidate & 1) + (candidate >> 1);
+	return table_set(t, tag >> 31);
+}
+
+static __always_inline struct set *second_set(struct table t, __u64 tag)
+{
+	return table_set(t, tag >> 8);
+}
+
+static __always_inline __u32 table_index(struct table t, const struct slot *slot)
+{
+	return opaque((void *)slot - (void *)t.slots) / sizeof(*slot);
 }
 
 static __always_inline struct slot *table_at(struct table t, __u32 index)
@@ -85,24 +85,31 @@ static __always_inline struct slot *table_at(struct table t, __u32 index)
 	return checked < (__u64)t.sets * TABLE_WAYS ? t.slots + opaque(checked) : NULL;
 }
 
-static __always_inline __u64 has_tag(const struct slot *slot, __u64 tag)
+// How a slot's tag differs from this one. At most by its generation, if it is the same.
+static __always_inline __u64 tag_distance(const struct slot *slot, __u64 tag)
 {
-	return is_less(READ_ONCE(slot->tag) ^ tag, GENERATION + 1);
+	return READ_ONCE(slot->tag) ^ tag;
 }
 
-// Returns the index of the tag's slot, or NO_SLOT.
-static __always_inline __u32 table_find(struct table t, __u64 tag)
+// The only slot of the set that can have the tag.
+static __always_inline struct slot *set_candidate(struct set *set, __u64 tag)
 {
-	struct choice c = table_choice(t, tag);
-	const struct slot *first = t.slots + c.first, *second = t.slots + c.second;
-	__u64 matches = 0;
+	__u64 last = is_less(tag_distance(&set->ways[3], tag), GENERATION + 1);
+	__u64 high = opaque(is_less(tag_distance(&set->ways[2], tag), GENERATION + 1) | last);
+	__u64 low = is_less(tag_distance(&set->ways[1], tag), GENERATION + 1) | last;
 
-#pragma unroll
-	for (int way = TABLE_WAYS - 1; way >= 0; way--) {
-		matches = opaque(2 * matches + has_tag(&second[way], tag));
-		matches = opaque(2 * matches + has_tag(&first[way], tag));
-	}
-	return matches ? choice_slot(c, lowest_bit(matches)) : NO_SLOT;
+	return &set->ways[2 * high + low];
+}
+
+// Returns the tag's slot, or NULL.
+static __always_inline struct slot *table_find(struct table t, __u64 tag)
+{
+	struct slot *slot = set_candidate(first_set(t, tag), tag);
+
+	if (likely(tag_distance(slot, tag) <= GENERATION))
+		return slot;
+	slot = set_candidate(second_set(t, tag), tag);
+	return tag_distance(slot, tag) <= GENERATION ? slot : NULL;
 }
 
 static __always_inline bool is_current(__u64 tag, __u64 state)
@@ -114,10 +121,21 @@ static __always_inline bool is_current(__u64 tag, __u64 state)
 static __always_inline bool slot_replace(struct slot *slot, __u64 seen, __u64 state)
 {
 	state = (state & ~(__u64)GENERATION) | (READ_ONCE(slot->tag) & GENERATION);
-	return constants.dry_run || __sync_val_compare_and_swap(&slot->state, seen, state) == seen;
+	return CONSTANT(dry_run) || __sync_val_compare_and_swap(&slot->state, seen, state) == seen;
 }
 
 typedef __u64 weigh_fn(__u64 tag, __u64 state, const void *context);
+
+// The candidates for a tag, in the order that they are filled: the first set is favoured, but only a little, so that
+// a table at its capacity has next to no key without a slot. Each digit is a way, plus four in the second set.
+#define FILLING_ORDER 0x73625410
+
+static __always_inline struct slot *candidate_slot(struct set *first, struct set *second, __u64 candidate)
+{
+	__u64 place = (__u64)FILLING_ORDER >> 4 * candidate;
+
+	return &(place & TABLE_WAYS ? second : first)->ways[place % TABLE_WAYS];
+}
 
 // What a claim returns, beside the number of the candidate that it got.
 enum claim {
@@ -137,12 +155,12 @@ static __always_inline __u32 sets_claim(struct set *first, struct set *second, _
 {
 	__u64 lightest = (WEIGHT_MAX + 1) << 3;
 
-	if (!first || !second || constants.dry_run)
+	if (!first || !second || CONSTANT(dry_run))
 		return CLAIM_NO_ROOM;
 
 #pragma unroll
 	for (int i = 0; i < 2 * TABLE_WAYS; i++) {
-		const struct slot *slot = &(i & 1 ? second : first)->ways[i >> 1];
+		const struct slot *slot = candidate_slot(first, second, i);
 		__u64 held = READ_ONCE(slot->tag), state = READ_ONCE(slot->state);
 
 		if (unlikely((held ^ tag) <= GENERATION)) // another core has the same newcomer
@@ -154,7 +172,7 @@ static __always_inline __u32 sets_claim(struct set *first, struct set *second, _
 	if (lightest >> 3 >= below)
 		return CLAIM_NO_ROOM;
 
-	struct slot *slot = &(lightest & 1 ? second : first)->ways[opaque(lightest >> 1) % TABLE_WAYS];
+	struct slot *slot = candidate_slot(first, second, lightest & CLAIM_CANDIDATE);
 	__u64 held = READ_ONCE(slot->tag), state = READ_ONCE(slot->state);
 
 	if ((held ^ tag) <= GENERATION)
@@ -165,13 +183,22 @@ static __always_inline __u32 sets_claim(struct set *first, struct set *second, _
 	return (lightest & CLAIM_CANDIDATE) | is_less(WEIGHT_TRIFLING, lightest >> 3) * CLAIM_EVICTED;
 }
 
-static __always_inline struct set *table_set(struct table t, __u64 first_slot)
-{
-	return (struct set *)(t.slots + first_slot);
-}
+// Takes two sets and a tag, then what it needs to weigh slots, and returns an enum claim.
+typedef __u32 claim_fn(struct set *first, struct set *second, __u64 tag, __u64 terms, __u64 now);
 
-// The slot that a claim got, or NO_SLOT.
-static __always_inline __u32 claimed_slot(struct choice c, __u32 claim)
+struct claimed {
+	struct slot *slot; // NULL if there was no room
+	bool evicted;
+};
+
+static __always_inline struct claimed table_claim(struct table t, __u64 tag, claim_fn claim_in, __u64 terms, __u64 now)
 {
-	return claim & (CLAIM_NO_ROOM | CLAIM_RACED) ? NO_SLOT : choice_slot(c, claim & CLAIM_CANDIDATE);
+	struct set *first = first_set(t, tag), *second = second_set(t, tag);
+	__u32 claim = claim_in(first, second, tag, terms, now);
+
+	if (unlikely(claim & CLAIM_RACED))
+		claim = claim_in(first, second, tag, terms, now);
+	if (claim & (CLAIM_NO_ROOM | CLAIM_RACED))
+		return (struct claimed){};
+	return (struct claimed){ candidate_slot(first, second, claim & CLAIM_CANDIDATE), claim & CLAIM_EVICTED };
 }

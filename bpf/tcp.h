@@ -87,15 +87,15 @@ static __always_inline bool tcp_establish(struct packet *p, struct flow_detail *
 {
 	bool inbound = !flow_is(p, FLOW_OUTBOUND), handshake = flow_phase(p) == FLOW_HALF_OPEN;
 
-	if (constants.concurrent && inbound && handshake &&
+	if (CONSTANT(concurrent) && inbound && handshake &&
 	    !seat_take(p, detail,
-		       p->decision.verdict == VERDICT_PASS && !constants.observe ? CHARGE_SPEND : CHARGE_FORCE))
+		       p->decision.verdict == VERDICT_PASS && !CONSTANT(observe) ? CHARGE_SPEND : CHARGE_FORCE))
 		return false;
 	detail->rule = p->decision.rule;
 	detail->peer_next = p->seq;
 	flow_change(p, RANK_PROVEN, p->now + tcp_lifetime(p, detail->rule) + REFRESH_INTERVAL,
 		    with_phase(p, FLOW_ESTABLISHED));
-	if (constants.ceilings && inbound)
+	if (CONSTANT(ceilings) && inbound)
 		prove(p);
 	return true;
 }
@@ -104,7 +104,7 @@ static __always_inline bool tcp_establish(struct packet *p, struct flow_detail *
 static __always_inline void tcp_keep_alive(struct packet *p, struct flow_detail *detail)
 {
 	if (!flow_is(p, FLOW_OUTBOUND) && !detail->host_fin) {
-		if (constants.concurrent && !seat_is_current(p, detail, rule_at(p->decision.rule)))
+		if (CONSTANT(concurrent) && !seat_is_current(p, detail, rule_at(p->decision.rule)))
 			seat_take(p, detail, CHARGE_FORCE);
 		if (detail->rule != p->decision.rule)
 			detail->rule = p->decision.rule;

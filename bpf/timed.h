@@ -57,17 +57,16 @@ __global __u32 timed_sets_claim(struct set *first, struct set *second, __u64 tag
 	return sets_claim(first, second, tag, below, timed_weight, &now);
 }
 
-// Finds the tag a slot that weighs less than `below`, and returns its index or NO_SLOT.
-static __always_inline __u32 timed_claim(struct table t, __u64 tag, __u64 below, __u64 now, bool *evicted)
+// Finds the tag a slot that weighs less than `below`.
+static __always_inline struct claimed timed_claim(struct table t, __u64 tag, __u64 below, __u64 now)
 {
-	struct choice c = table_choice(t, tag);
-	__u32 claim = timed_sets_claim(table_set(t, c.first), table_set(t, c.second), tag, below, now);
+	return table_claim(t, tag, timed_sets_claim, below, now);
+}
 
-	if (unlikely(claim & CLAIM_RACED))
-		claim = timed_sets_claim(table_set(t, c.first), table_set(t, c.second), tag, below, now);
-	if (evicted)
-		*evicted = claim & CLAIM_EVICTED;
-	return claimed_slot(c, claim);
+// Returns the tag's slot, or gives it one that weighs less than `below`, or returns NULL.
+static __always_inline struct slot *timed_obtain(struct table t, __u64 tag, __u64 below, __u64 now)
+{
+	return table_find(t, tag) ?: timed_claim(t, tag, below, now).slot;
 }
 
 // A slot's state, or zero if it has expired or is a former tenant's.
@@ -79,7 +78,7 @@ static __always_inline __u64 timed_live(const struct slot *slot, __u64 state, __
 // The live state that the table holds for a tag, or zero.
 static __always_inline __u64 timed_lookup(struct table t, __u64 tag, __u64 now)
 {
-	const struct slot *slot = table_at(t, table_find(t, tag));
+	const struct slot *slot = table_find(t, tag);
 
 	return slot ? timed_live(slot, READ_ONCE(slot->state), now) : 0;
 }
@@ -94,7 +93,7 @@ static __always_inline void timed_set(struct slot *slot, __u64 state)
 // Stores the state under the tag, in place of the lightest candidate if need be.
 static __always_inline void timed_put(struct table t, __u64 tag, __u64 state, __u64 now)
 {
-	struct slot *slot = table_at(t, timed_claim(t, tag, WEIGHT_MAX, now, NULL));
+	struct slot *slot = timed_claim(t, tag, WEIGHT_MAX, now).slot;
 
 	if (slot)
 		timed_set(slot, state);

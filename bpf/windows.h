@@ -13,7 +13,7 @@
 #define WINDOW_COUNT_BITS 31
 #define WINDOW_BYTE_BITS  42
 
-// A window's slot only tells eviction how much it knows.
+// A window's slot only tells eviction how much it knows: its rank is the share that is used, and more once refused.
 #define WINDOW_RANK_REFUSED ((TIMED_RANK_MAX + 1) / 2)
 
 struct window {
@@ -107,9 +107,9 @@ static __always_inline void window_note_refusal(struct slot *slot, __u64 now, __
 		slot_replace(slot, state, state | timed(WINDOW_RANK_REFUSED, 0, 0));
 }
 
-static __always_inline void window_note_use(struct slot *slot, __u64 used, __u64 now, __u64 span)
+static __always_inline void window_note_use(struct slot *slot, __u64 used, __u64 size, __u64 now, __u64 span)
 {
 	__u64 refused = timed_rank(timed_live(slot, READ_ONCE(slot->state), now)) & WINDOW_RANK_REFUSED;
 
-	timed_set(slot, timed(refused | smaller(used, WINDOW_RANK_REFUSED - 1), now + span, 0));
+	timed_set(slot, timed(refused | smaller(used, size) * (WINDOW_RANK_REFUSED - 1) / size, now + span, 0));
 }

@@ -50,6 +50,17 @@ __global bool xdp_rewrite_as_reset(struct xdp_md *ctx, const struct packet *p)
 	       !bpf_xdp_adjust_tail(ctx, reset_frame_length(p, length, frame_length) - frame_length);
 }
 
+static __always_inline long xdp_load(void *ctx, void *to, __u32 length)
+{
+	return bpf_xdp_load_bytes(ctx, 0, to, length);
+}
+
+__global int xdp_report(struct xdp_md *ctx, const struct packet *p)
+{
+	event_send_refusal(ctx, p, bpf_xdp_get_buff_len(ctx), xdp_load);
+	return 0;
+}
+
 static __always_inline struct cursor xdp_start(struct xdp_md *ctx, struct packet *p, bool plain)
 {
 	const void *start = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
@@ -83,13 +94,15 @@ int xdplimit_xdp(struct xdp_md *ctx)
 		p.bytes = bpf_xdp_get_buff_len(ctx);
 
 	judge(ctx, &p, parsed);
-	if (wants_reset(&p) && xdp_rewrite_as_reset(ctx, &p))
+	if (wants_reset(&p))
 		p.decision.verdict = VERDICT_REJECT;
-	account(&p);
+	if (account(&p))
+		xdp_report(ctx, &p);
 
 	if (is_delivered(&p))
 		return XDP_PASS;
-	return p.decision.verdict == VERDICT_REJECT ? XDP_TX : XDP_DROP;
+	return CONSTANT(reject) && p.decision.verdict == VERDICT_REJECT && xdp_rewrite_as_reset(ctx, &p) ? XDP_TX
+													 : XDP_DROP;
 }
 
 // Returns the ethertype, and leaves the cursor at the IP header.
@@ -99,7 +112,7 @@ static __always_inline __be16 skb_start(struct __sk_buff *skb, struct packet *p,
 
 	*c = (struct cursor){ start, start, (void *)(long)skb->data_end };
 	*p = (struct packet){ .bytes = skb->len, .segments = 1 };
-	return constants.raw_ip ? skb->protocol : parse_ethernet(c);
+	return CONSTANT(raw_ip) ? skb->protocol : parse_ethernet(c);
 }
 
 __global int parse_incoming(struct __sk_buff *skb, struct packet *p)
@@ -142,11 +155,22 @@ __global bool skb_rewrite_as_reset(struct __sk_buff *skb, const struct packet *p
 
 	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
 		return false;
-	if (!constants.raw_ip && (bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || !turn_around(&macs) ||
+	if (!CONSTANT(raw_ip) && (bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || !turn_around(&macs) ||
 				  bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0)))
 		return false;
 	return !bpf_skb_store_bytes(skb, p->network_offset, &reset, length, BPF_F_INVALIDATE_HASH) &&
 	       !bpf_skb_change_tail(skb, reset_frame_length(p, length, skb->len), 0);
+}
+
+static __always_inline long skb_load(void *skb, void *to, __u32 length)
+{
+	return bpf_skb_load_bytes(skb, 0, to, length);
+}
+
+__global int skb_report(struct __sk_buff *skb, const struct packet *p)
+{
+	event_send_refusal(skb, p, skb->len, skb_load);
+	return 0;
 }
 
 // TC_ACT_UNSPEC, here and on egress, lets the next tc program run.
@@ -161,13 +185,16 @@ int xdplimit_in(struct __sk_buff *skb)
 	count_segments(skb, &p);
 
 	judge(skb, &p, parsed);
-	if (wants_reset(&p) && skb_rewrite_as_reset(skb, &p))
+	if (wants_reset(&p))
 		p.decision.verdict = VERDICT_REJECT;
-	account(&p);
+	if (account(&p))
+		skb_report(skb, &p);
 
 	if (is_delivered(&p))
 		return TC_ACT_UNSPEC;
-	return p.decision.verdict == VERDICT_REJECT ? bpf_redirect(skb->ifindex, 0) : TC_ACT_SHOT;
+	if (CONSTANT(reject) && p.decision.verdict == VERDICT_REJECT && skb_rewrite_as_reset(skb, &p))
+		return bpf_redirect(skb->ifindex, 0);
+	return TC_ACT_SHOT;
 }
 
 // Only watches: it drops nothing.

@@ -115,7 +115,7 @@ func (s *State) RestoreAutoBans(bans []AutoBan) error {
 		request.Level = uint8(min(max(ban.Level, 1), int(bpfobj.CAutoBanLayoutMAX_BAN_LEVEL)))
 		requests = append(requests, request)
 	}
-	return ask(s.current, bpfobj.CProgXdplimitBan, requests)
+	return ask(s.current, variant{function: bpfobj.CProgXdplimitBan}, requests...)
 }
 
 // Forget gives sources a clean slate: no automatic ban, no record of any, and full buckets. That covers the source at
@@ -149,7 +149,7 @@ func (s *State) Forget(prefixes ...netip.Prefix) error {
 		for i, source := range sources {
 			requests[i] = sourceRequest(source, rule.Slot)
 		}
-		if err := ask(s.current, bpfobj.CProgXdplimitForget, requests); err != nil {
+		if err := ask(s.current, variant{function: bpfobj.CProgXdplimitForget}, requests...); err != nil {
 			return err
 		}
 	}

@@ -52,8 +52,7 @@ func (d *Datapath) carrySlots() error {
 		return err
 	}
 	for column := range int(bpfobj.CColumnCOLUMNS) {
-		// Refused windows and bans have the upper half of the ranks.
-		weigh := byRank(uint64(bpfobj.CTimedLayoutTIMED_RANK_MAX+1) / 2)
+		weigh := byRank(upperRanks)
 		if column < int(bpfobj.CColumnCOLUMN_WINDOWS) {
 			weigh = func(slot bpfobj.CSlot) worth { return d.bucketWorth(slot, now) }
 		}
@@ -75,12 +74,10 @@ func timedWorth(state timed, mostFromRank uint64, now moment) worth {
 }
 
 func (d *Datapath) bucketWorth(slot bpfobj.CSlot, now moment) worth {
-	owner := slot.Tag & (1<<bpfobj.CTableLayoutTAG_HASH_SHIFT - 1) >> bpfobj.CTableLayoutTAG_OWNER_SHIFT
-	pace := activePace(&d.pacers.items[owner])
-	switch tokens := readPace(pace, now) - slot.State&^uint64(bpfobj.CBucketLayoutBUCKET_FLAGS); {
-	case int64(tokens) >= int64(pace.Size):
+	switch key, ok := d.keyState(slot, false, now); {
+	case !ok:
 		return worthless
-	case slot.State&uint64(bpfobj.CBucketLayoutBUCKET_REFUSED) != 0:
+	case key.refused:
 		return mostWorth
 	}
 	return someWorth

@@ -17,6 +17,14 @@ type moment struct {
 	Fine   uint64 `json:"fine"`
 }
 
+// after is the datapath's deadline for a time from now. For no time it is one that has always passed.
+func (m moment) after(d time.Duration) uint64 {
+	if d <= 0 {
+		return 0
+	}
+	return m.Coarse + uint64(d)
+}
+
 // clock reads the time as the datapath sees it.
 type clock struct {
 	tick     time.Duration

@@ -26,6 +26,9 @@ func columnsOf(r *registry, features bpfobj.CLoadConstants) []int {
 	if features.AutoBans {
 		columns = append(columns, int(bpfobj.CColumnCOLUMN_AUTO_BANS))
 	}
+	if features.SharedLimits {
+		columns = append(columns, int(bpfobj.CColumnCOLUMN_USAGE))
+	}
 	slices.Sort(columns)
 	return slices.Compact(columns)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
@@ -51,10 +52,11 @@ func (d *Datapath) stage(before *registry) error {
 	for _, rule := range d.registry.Rules {
 		for _, limit := range rule.Limits {
 			if !known[limit.ID] {
-				startPacer(&d.pacers.items[limit.ID], d.state.paceFor(limit, rule), usesWindow(limit.Configured))
+				startPacer(&d.pacers.items[limit.ID], d.state.scheduleFor(limit, rule), usesWindow(limit.Configured))
 			}
 		}
 		if before.rule(rule.Name) == nil {
+			atomic.StoreUint64(&d.shared.first().GuardedUntil[rule.Slot], 0)
 			if err := d.resetCounters(rule.Slot); err != nil {
 				return err
 			}
@@ -78,10 +80,17 @@ func (s *State) publish(r *registry) error {
 	}
 	s.registry.Store(r)
 	for _, rule := range r.Rules {
-		for _, limit := range rule.Limits {
-			if err := s.retune(&s.current.pacers.items[limit.ID], s.paceFor(limit, rule)); err != nil {
-				return fmt.Errorf("set the rates of rule %s: %w", rule.Name, err)
-			}
+		if err := s.retuneRule(rule); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *State) retuneRule(rule ruleEntry) error {
+	for _, limit := range rule.Limits {
+		if err := s.retune(&s.current.pacers.items[limit.ID], s.scheduleFor(limit, rule)); err != nil {
+			return fmt.Errorf("set the rates of rule %s: %w", rule.Name, err)
 		}
 	}
 	return nil
@@ -106,6 +115,7 @@ func (d *Datapath) retire(before *registry) {
 		for id := range before.limitIDs() {
 			if !kept[id] {
 				stopPacer(&d.pacers.items[id])
+				delete(s.leases, id)
 			}
 		}
 	}

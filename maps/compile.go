@@ -91,6 +91,7 @@ func compileLimit(entry limitEntry) bpfobj.CLimit {
 	return bpfobj.CLimit{
 		Masks: masksOf(limit.Prefix), Salt: entry.Salt, Id: uint16(entry.ID), Column: uint8(entry.Column),
 		Counts: countedBits[limit.Counts], Key: limitKeys[limit.Per], Window: usesWindow(limit), Own: limit.Own(),
+		Shared: entry.isShared(),
 	}
 }
 
@@ -177,5 +178,6 @@ func addLimitFeatures(f *bpfobj.CLoadConstants, limit policy.Limit) {
 	f.Windows = f.Windows || usesWindow(limit)
 	f.Concurrent = f.Concurrent || limit.Counts == policy.Concurrent
 	f.Strays = f.Strays || limit.Counts == policy.Strays
+	f.SharedLimits = f.SharedLimits || limit.Shared && !limit.Observe && !f.Observe
 	f.Rehearsals = f.Rehearsals || limit.Observe
 }

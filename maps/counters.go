@@ -19,42 +19,48 @@ type Counter struct {
 // Counters adds up the cores' counters, and returns those that are not zero.
 func (s *State) Counters() ([]Counter, error) {
 	var counters []Counter
-	err := s.eachRuleCounters(func(rule string, sum *bpfobj.CRuleCounters) {
-		for verdict, tallies := range sum.Tallies {
-			for reason, tally := range tallies {
-				if tally.Packets > 0 {
-					counters = append(counters, Counter{rule, verdicts[verdict], reasons[reason], tally.Packets, tally.Bytes})
-				}
-			}
+	for _, rule := range s.registry.Load().Rules {
+		sum, err := s.sumCounters(rule.Slot)
+		if err != nil {
+			return nil, err
 		}
-	})
-	return counters, err
+		counters = appendCounters(counters, rule.Name, sum)
+	}
+	return counters, nil
 }
 
-func (s *State) eachRuleCounters(visit func(rule string, sum *bpfobj.CRuleCounters)) error {
-	perCore := make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())
-	for _, rule := range s.registry.Load().Rules {
-		if err := s.current.maps[bpfobj.CMapCounters].Lookup(uint32(rule.Slot), perCore); err != nil {
-			return fmt.Errorf("read the counters: %w", err)
-		}
-		var sum bpfobj.CRuleCounters
-		for i := range perCore {
-			sum.SynsPassed += perCore[i].SynsPassed
-			for verdict := range sum.Tallies {
-				for reason, tally := range perCore[i].Tallies[verdict] {
-					sum.Tallies[verdict][reason].Packets += tally.Packets
-					sum.Tallies[verdict][reason].Bytes += tally.Bytes
-				}
+func appendCounters(counters []Counter, rule string, sum *bpfobj.CRuleCounters) []Counter {
+	for verdict, tallies := range sum.Tallies {
+		for reason, tally := range tallies {
+			if tally.Packets > 0 {
+				counters = append(counters, Counter{rule, verdicts[verdict], reasons[reason], tally.Packets, tally.Bytes})
 			}
 		}
-		visit(rule.Name, &sum)
 	}
-	return nil
+	return counters
+}
+
+func (s *State) sumCounters(slot int) (*bpfobj.CRuleCounters, error) {
+	perCore := make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())
+	if err := s.current.maps[bpfobj.CMapCounters].Lookup(uint32(slot), perCore); err != nil {
+		return nil, fmt.Errorf("read the counters: %w", err)
+	}
+	sum := &perCore[0]
+	for _, core := range perCore[1:] {
+		sum.SynsPassed += core.SynsPassed
+		for verdict := range sum.Tallies {
+			for reason, tally := range core.Tallies[verdict] {
+				sum.Tallies[verdict][reason].Packets += tally.Packets
+				sum.Tallies[verdict][reason].Bytes += tally.Bytes
+			}
+		}
+	}
+	return sum, nil
 }
 
 func (d *Datapath) resetCounters(slot int) error {
 	if err := d.maps[bpfobj.CMapCounters].Put(uint32(slot), make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())); err != nil {
-		return fmt.Errorf("reset the counters of a new rule: %w", err)
+		return fmt.Errorf("reset counters: %w", err)
 	}
 	return nil
 }
@@ -86,8 +92,14 @@ func (s *State) Health() (Health, error) {
 			return Health{}, err
 		}
 	}
-	err := s.eachRuleCounters(func(_ string, sum *bpfobj.CRuleCounters) { h.SYNsPassed += sum.SynsPassed })
-	return h, err
+	for _, rule := range s.registry.Load().Rules {
+		sum, err := s.sumCounters(rule.Slot)
+		if err != nil {
+			return Health{}, err
+		}
+		h.SYNsPassed += sum.SynsPassed
+	}
+	return h, nil
 }
 
 func (s *State) incidents(incident bpfobj.CIncident) (sum uint64, err error) {

@@ -37,6 +37,7 @@ const (
 	ReasonAutoBan        Reason = "auto_ban"
 	ReasonSourceLimit    Reason = "source_limit" // per source or flow
 	ReasonWiderLimit     Reason = "wider_limit"
+	ReasonGuard          Reason = "guard"
 )
 
 var verdicts = [bpfobj.CVerdictVERDICTS]Verdict{
@@ -62,6 +63,7 @@ var reasons = [bpfobj.CReasonREASONS]Reason{
 	bpfobj.CReasonREASON_AUTO_BAN:        ReasonAutoBan,
 	bpfobj.CReasonREASON_SOURCE_LIMIT:    ReasonSourceLimit,
 	bpfobj.CReasonREASON_WIDER_LIMIT:     ReasonWiderLimit,
+	bpfobj.CReasonREASON_GUARD:           ReasonGuard,
 }
 
 // Decision is what the datapath made of one packet.

@@ -1,9 +1,10 @@
 package maps
 
 import (
-	"encoding/binary"
 	"fmt"
+	"slices"
 	"time"
+	"unsafe"
 
 	"github.com/cilium/ebpf/ringbuf"
 
@@ -18,22 +19,28 @@ const (
 	EventRefusal     EventKind = "refusal"
 	EventAutoBan     EventKind = "auto_ban"
 	EventObservedBan EventKind = "observed_ban" // one that enforcing would have made
+	EventSample      EventKind = "sample"       // any packet, while Sample asks for them
 )
 
 var eventKinds = [...]EventKind{
 	bpfobj.CEventKindEVENT_REFUSAL:      EventRefusal,
 	bpfobj.CEventKindEVENT_AUTO_BAN:     EventAutoBan,
 	bpfobj.CEventKindEVENT_OBSERVED_BAN: EventObservedBan,
+	bpfobj.CEventKindEVENT_SAMPLE:       EventSample,
 }
 
-// Event is a packet that was refused, or that earned its source a ban.
+// Event is a packet that was refused, that earned its source a ban, or that was taken as a sample.
 type Event struct {
 	Kind EventKind
 	Connection
 	Decision
-	Time    time.Duration // on the datapath's clock
-	Skipped uint64        // refusals that the kernel's sampling left out before this one
-	BanFor  time.Duration
+	Time   time.Duration // on the datapath's clock
+	Weight uint64        // how many packets it stands for, itself included; the kernel's sampling left out the rest
+	Bytes  int           // of the frame
+	BanFor time.Duration
+
+	Headers []byte // the start of a refused frame
+	RawIP   bool   // the frame has no Ethernet header
 }
 
 // EventReader reads the kernel's events. A State should have only one, which outlives its Datapaths.
@@ -57,13 +64,11 @@ func (r *EventReader) Read() (Event, error) {
 	if err := r.ring.ReadInto(&r.record); err != nil {
 		return Event{}, fmt.Errorf("read an event: %w", err)
 	}
-	var raw bpfobj.CEvent
-	if _, err := binary.Decode(r.record.RawSample, binary.NativeEndian, &raw); err != nil {
-		return Event{}, fmt.Errorf("decode an event: %w", err)
-	}
+	raw := (*bpfobj.CEvent)(unsafe.Pointer(&r.record.RawSample[:sizeOf[bpfobj.CEvent]()][0]))
 	return Event{
 		Kind: eventKinds[raw.Kind], Connection: fromTuple(raw.Tuple), Decision: r.state.registry.Load().decision(raw.Decision),
-		Time: time.Duration(raw.Time), Skipped: raw.Skipped, BanFor: time.Duration(raw.BanLength),
+		Time: time.Duration(raw.Time), Weight: raw.Weight, Bytes: int(raw.Bytes), BanFor: time.Duration(raw.BanLength),
+		Headers: slices.Clone(raw.Headers[:raw.HeaderLength]), RawIP: raw.RawIp,
 	}, nil
 }
 

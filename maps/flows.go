@@ -23,7 +23,7 @@ func (s *State) Seed(connections []Connection) error {
 	for i, c := range connections {
 		requests[i] = bpfobj.CSeedRequest{Tuple: toTuple(c), Outbound: c.Outbound, Watched: s.current.hooked}
 	}
-	return ask(s.current, bpfobj.CProgXdplimitSeed, requests)
+	return ask(s.current, variant{function: bpfobj.CProgXdplimitSeed}, requests...)
 }
 
 // Flows yields the open connections, in no order. A flow of one unanswered packet is not among them. It yields nothing

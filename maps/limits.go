@@ -15,15 +15,20 @@ type LimitState struct {
 	Rule                  string
 	Number                int // from 1, in the policy's order
 	Configured, Effective policy.Limit
-	Overridden            bool // by SetLimit
+	Overridden            bool    // by SetLimit
+	Scale                 float64 // the share of Effective that is in force: 1 unless Scale has cut it
 }
 
 // Limits lists every limit.
 func (s *State) Limits() []LimitState {
+	now, _ := s.clock.now() // at worst a lease that has just run out still shows
 	var limits []LimitState
 	for _, rule := range s.registry.Load().Rules[1:] {
 		for i, limit := range rule.Limits {
-			limits = append(limits, LimitState{rule.Name, i + 1, limit.Configured, limit.effective(), limit.Override != nil})
+			limits = append(limits, LimitState{
+				Rule: rule.Name, Number: i + 1, Configured: limit.Configured, Effective: limit.effective(),
+				Overridden: limit.Override != nil, Scale: s.leases[limit.ID].factorAt(now),
+			})
 		}
 	}
 	return limits
@@ -54,9 +59,9 @@ func (s *State) ResetLimits(rule string) error {
 
 func (s *State) changeLimits(rule string, change func([]limitEntry) error) error {
 	next := s.registry.Load().clone()
-	entry := next.rule(rule)
-	if entry == nil || rule == "" {
-		return fmt.Errorf("rule %q: %w", rule, ErrUnknown)
+	entry, err := next.namedRule(rule)
+	if err != nil {
+		return err
 	}
 	if err := change(entry.Limits); err != nil {
 		return err

@@ -1,6 +1,7 @@
 package maps
 
 import (
+	"errors"
 	"fmt"
 	"unsafe"
 
@@ -16,7 +17,11 @@ type view[T any] struct {
 }
 
 func openView[T any](array *ebpf.Map) (view[T], error) {
-	size := int(array.ValueSize()) * int(array.MaxEntries())
+	return openViewOf[T](array, int(array.ValueSize())*int(array.MaxEntries()))
+}
+
+// openViewOf maps only the array's first bytes.
+func openViewOf[T any](array *ebpf.Map, size int) (view[T], error) {
 	memory, err := unix.Mmap(array.FD(), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return view[T]{}, fmt.Errorf("map %v into memory: %w", array, err)
@@ -45,3 +50,21 @@ func withView[T any](array *ebpf.Map, use func([]T)) error {
 }
 
 func sizeOf[T any]() uint32 { return uint32(unsafe.Sizeof(*new(T))) }
+
+type batchCall func(cursor *ebpf.MapBatchCursor, keys, values any, opts *ebpf.BatchOptions) (int, error)
+
+// readBatches reads a whole hash map. With an error it returns what it has read so far.
+func readBatches[K, V any](read batchCall) (allKeys []K, allValues []V, err error) {
+	const batchSize = 1024
+	var cursor ebpf.MapBatchCursor
+	keys, values := make([]K, batchSize), make([]V, batchSize)
+	for err == nil {
+		var n int
+		n, err = read(&cursor, keys, values, nil)
+		allKeys, allValues = append(allKeys, keys[:n]...), append(allValues, values[:n]...)
+	}
+	if errors.Is(err, ebpf.ErrKeyNotExist) {
+		err = nil
+	}
+	return allKeys, allValues, err
+}

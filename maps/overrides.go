@@ -12,7 +12,7 @@ import (
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
-// Forever is the length of a ban that never ends.
+// Forever is the length of a ban that never ends: 292 years.
 const Forever time.Duration = math.MaxInt64
 
 // ErrFull is the cause when more prefixes are to be banned or allowed than `capacity: {bans}` has room for.
@@ -94,14 +94,8 @@ func (s *State) ReplaceOverrides(entries []Override) error {
 
 func (s *State) splitOverrides(entries []Override) (set overrideBatch, withdrawn []bpfobj.COverrideKey, err error) {
 	now, err := s.clock.now()
-	until := func(d time.Duration) uint64 {
-		if d <= 0 {
-			return 0
-		}
-		return now.Coarse + uint64(d) // Forever is 292 years
-	}
 	for _, entry := range entries {
-		if value := (bpfobj.COverride{BanUntil: until(entry.BanFor), AllowUntil: until(entry.AllowFor)}); value != (bpfobj.COverride{}) {
+		if value := (bpfobj.COverride{BanUntil: now.after(entry.BanFor), AllowUntil: now.after(entry.AllowFor)}); value != (bpfobj.COverride{}) {
 			set.keys, set.values = append(set.keys, keyOf(entry.Prefix)), append(set.values, value)
 		} else {
 			withdrawn = append(withdrawn, keyOf(entry.Prefix))
@@ -181,19 +175,11 @@ func (d *Datapath) putOverrides(batch overrideBatch) error {
 }
 
 func readOverrides(table *ebpf.Map) (overrideBatch, error) {
-	const batchSize = 4096
-	var all overrideBatch
-	var cursor ebpf.MapBatchCursor
-	keys, values := make([]bpfobj.COverrideKey, batchSize), make([]bpfobj.COverride, batchSize)
-	for {
-		n, err := table.BatchLookup(&cursor, keys, values, nil)
-		all.keys, all.values = append(all.keys, keys[:n]...), append(all.values, values[:n]...)
-		if errors.Is(err, ebpf.ErrKeyNotExist) {
-			return all, nil
-		} else if err != nil {
-			return overrideBatch{}, fmt.Errorf("read the bans: %w", err)
-		}
+	keys, values, err := readBatches[bpfobj.COverrideKey, bpfobj.COverride](table.BatchLookup)
+	if err != nil {
+		return overrideBatch{}, fmt.Errorf("read the bans: %w", err)
 	}
+	return overrideBatch{keys, values}, nil
 }
 
 // carryOverrides fills a new table from the one that it replaces, and a new index from the table.

@@ -1,6 +1,7 @@
 package maps
 
 import (
+	"math"
 	"math/big"
 	"math/bits"
 	"math/rand/v2"
@@ -14,8 +15,6 @@ import (
 const (
 	windowQuarters = uint64(bpfobj.CPaceLayoutWINDOW_QUARTERS)
 	oneQuarter     = 1 << bpfobj.CPaceLayoutQUARTER_SHIFT
-	// The most that one packet takes of a limit on bytes, for choosing its clock.
-	largeFrame = 1514
 )
 
 // unitOf is how far a bucket's clock moves for one of the things that it counts.
@@ -26,14 +25,27 @@ func unitOf(l policy.Limit) uint64 {
 	return 1 << bpfobj.CPaceLayoutTOKEN_SHIFT
 }
 
-// paceFor returns a limit's pace, without its offset. Slopes are rounded so that a token is never late, and a window
-// never short.
-func (s *State) paceFor(entry limitEntry, rule ruleEntry) bpfobj.CPace {
+// A schedule is a limit's pace, with the one that takes over when that is a lease and runs out. Both lack offsets.
+type schedule = [2]bpfobj.CPace
+
+func (s *State) scheduleFor(entry limitEntry, rule ruleEntry) schedule {
 	limit := entry.effective()
-	pace := bpfobj.CPace{Size: limit.Burst}
+	configured := s.paceFor(limit, rule.Idle)
+	lease, ok := s.leases[entry.ID]
+	if !ok {
+		return schedule{configured, configured}
+	}
+	leased := s.paceFor(scaled(limit, lease.factor), rule.Idle)
+	leased.Until, leased.Cut = lease.until, true
+	return schedule{leased, configured}
+}
+
+// paceFor rounds slopes so that a token is never late, and a window never short.
+func (s *State) paceFor(limit policy.Limit, idle time.Duration) bpfobj.CPace {
+	pace := bpfobj.CPace{Size: limit.Burst, Until: math.MaxInt64, Quantum: quantumOf(limit)}
 	switch {
 	case limit.Counts == policy.Concurrent:
-		quarter := rule.Idle / time.Duration(windowQuarters-1)
+		quarter := idle / time.Duration(windowQuarters-1)
 		pace.Whole, pace.Fraction = slope(1, oneQuarter, quarter, true)
 		pace.Span = uint64(quarter) * windowQuarters
 	case limit.Algorithm == policy.SlidingWindow:
@@ -43,19 +55,25 @@ func (s *State) paceFor(entry limitEntry, rule ruleEntry) bpfobj.CPace {
 	default:
 		pace.Whole, pace.Fraction = slope(limit.Rate.Count, unitOf(limit), limit.Rate.Period, true)
 		pace.Size *= unitOf(limit)
-		pace.Fine = overflowsBetweenTicks(limit, s.clock.tick)
+		pace.Span = uint64(min(max(timeToEarn(limit, float64(limit.Burst)), 10), (24*time.Hour).Seconds())) * uint64(time.Second)
+		// A bucket that a packet has just found empty must not fill up between two ticks, or it would lose tokens.
+		pace.Fine = timeToEarn(limit, float64(limit.Burst)-float64(onePacket(limit))) < 2*s.clock.tick.Seconds()
 	}
 	return pace
 }
 
-// overflowsBetweenTicks reports whether a bucket that a packet has just found empty could fill up within two ticks. On
-// the coarse clock it would then lose tokens.
-func overflowsBetweenTicks(l policy.Limit, tick time.Duration) bool {
-	room := float64(l.Burst) - 1
+// onePacket is about the most that one packet takes of a limit.
+func onePacket(l policy.Limit) uint64 {
+	const largeFrame = 1514
 	if l.Counts == policy.Bytes {
-		room = float64(l.Burst) - largeFrame
+		return largeFrame
 	}
-	return room*l.Rate.Period.Seconds()/float64(l.Rate.Count) < 2*tick.Seconds()
+	return 1
+}
+
+// timeToEarn is in seconds.
+func timeToEarn(l policy.Limit, amount float64) float64 {
+	return amount * l.Rate.Period.Seconds() / float64(l.Rate.Count)
 }
 
 // slope is count×unit/period, in units a nanosecond with 64 bits of fraction.
@@ -79,37 +97,54 @@ func readPace(p bpfobj.CPace, now moment) uint64 {
 	return p.Offset + t*p.Whole + high
 }
 
-func activePace(pacer *bpfobj.CPacer) bpfobj.CPace {
+func activeSchedule(pacer *bpfobj.CPacer) schedule {
 	return pacer.Paces[atomic.LoadUint64(&pacer.Active)&1]
 }
 
-func switchPace(pacer *bpfobj.CPacer, pace bpfobj.CPace) {
+func paceAt(s schedule, now moment) bpfobj.CPace {
+	if now.Coarse > s[0].Until {
+		return s[1]
+	}
+	return s[0]
+}
+
+// alignSchedule moves the paces so that the clock has a reading at a moment, and does not jump when a lease ends.
+func alignSchedule(s schedule, reading uint64, now moment) schedule {
+	end := moment{s[0].Until, s[0].Until + now.Fine - now.Coarse}
+	s[1].Offset += readPace(s[0], end) - readPace(s[1], end)
+	shift := reading - readPace(paceAt(s, now), now)
+	s[0].Offset += shift
+	s[1].Offset += shift
+	return s
+}
+
+func switchSchedule(pacer *bpfobj.CPacer, s schedule) {
 	next := atomic.LoadUint64(&pacer.Active) + 1
-	pacer.Paces[next&1] = pace
+	pacer.Paces[next&1] = s
 	atomic.StoreUint64(&pacer.Active, next)
 }
 
-// startPacer readies a pacer that no program uses.
-func startPacer(pacer *bpfobj.CPacer, pace bpfobj.CPace, window bool) {
+// startPacer readies a pacer that no program uses, for a limit that has no lease yet.
+func startPacer(pacer *bpfobj.CPacer, s schedule, window bool) {
 	if !window {
 		// To a clock that starts anywhere, the buckets of this id's last owner look full.
-		pace.Offset = rand.Uint64()
+		s[0].Offset = rand.Uint64()
 	}
 	// A state of another generation than its tag is a full bucket.
-	*pacer = bpfobj.CPacer{Ceiling: bpfobj.CSlot{Tag: uint64(bpfobj.CTableLayoutGENERATION)}}
-	pacer.Paces[0] = pace
+	*pacer = bpfobj.CPacer{Ceiling: bpfobj.CSlot{Tag: generationBit}}
+	pacer.Paces[0] = s
 }
 
 func stopPacer(pacer *bpfobj.CPacer) {
-	pace := activePace(pacer)
-	pace.Size = 0
-	switchPace(pacer, pace)
+	s := activeSchedule(pacer)
+	s[0].Size, s[1].Size = 0, 0
+	switchSchedule(pacer, s)
 }
 
-// retune gives a running pacer a new slope and size, with no jump in its reading.
-func (s *State) retune(pacer *bpfobj.CPacer, pace bpfobj.CPace) error {
-	old := activePace(pacer)
-	if pace.Offset = old.Offset; pace == old {
+// retune gives a running pacer a new schedule, with no jump in its reading.
+func (s *State) retune(pacer *bpfobj.CPacer, next schedule) error {
+	old := activeSchedule(pacer)
+	if next[0].Offset, next[1].Offset = old[0].Offset, old[1].Offset; next == old {
 		return nil
 	}
 	// Packets follow the old pace until the switch, a moment after the clock was read. If it was the faster one, they
@@ -119,10 +154,10 @@ func (s *State) retune(pacer *bpfobj.CPacer, pace bpfobj.CPace) error {
 		if err != nil {
 			return err
 		}
-		behind := readPace(old, now) - readPace(pace, now)
-		if round == 0 || int64(behind) > 0 {
-			pace.Offset += behind
-			switchPace(pacer, pace)
+		reading := readPace(paceAt(old, now), now)
+		if round == 0 || int64(reading-readPace(paceAt(next, now), now)) > 0 {
+			next = alignSchedule(next, reading, now)
+			switchSchedule(pacer, next)
 		}
 	}
 	return nil

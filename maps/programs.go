@@ -1,9 +1,11 @@
 package maps
 
 import (
+	"encoding/binary"
 	"fmt"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
@@ -47,12 +49,13 @@ func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {
 
 // loadProgram loads one program of the object, on those of the given maps that the object knows.
 func loadProgram(object *ebpf.CollectionSpec, function string, constants bpfobj.CLoadConstants, given map[string]*ebpf.Map) (*ebpf.Program, error) {
-	if err := object.Variables[bpfobj.CVarConstants].Set(constants); err != nil {
-		return nil, fmt.Errorf("set the datapath's constants: %w", err)
+	program := object.Programs[function].Copy()
+	if err := inlineConstants(program.Instructions, constants); err != nil {
+		return nil, err
 	}
 	only := ebpf.CollectionSpec{
 		Maps: object.Maps, Variables: object.Variables, Types: object.Types, ByteOrder: object.ByteOrder,
-		Programs: map[string]*ebpf.ProgramSpec{"only": object.Programs[function]},
+		Programs: map[string]*ebpf.ProgramSpec{"only": program},
 	}
 	replacements := map[string]*ebpf.Map{}
 	for name, table := range given {
@@ -72,18 +75,36 @@ func loadProgram(object *ebpf.CollectionSpec, function string, constants bpfobj.
 }
 
 // ask runs one of the datapath's control programs on each request.
-func ask[Request any](d *Datapath, function string, requests []Request) error {
+func ask[Request any](d *Datapath, v variant, requests ...Request) error {
 	if len(requests) == 0 {
 		return nil
 	}
-	program, err := d.load(variant{function: function}, function)
+	program, err := d.load(v, v.function)
 	if err != nil {
 		return err
 	}
 	for i := range requests {
 		if _, err := program.Run(&ebpf.RunOptions{Context: &requests[i]}); err != nil {
-			return fmt.Errorf("run %s: %w", function, err)
+			return fmt.Errorf("run %s: %w", v.function, err)
 		}
+	}
+	return nil
+}
+
+// inlineConstants puts values in place of the placeholders that the C macro CONSTANT has left.
+func inlineConstants(instructions asm.Instructions, constants bpfobj.CLoadConstants) error {
+	raw, err := binary.Append(nil, binary.LittleEndian, constants)
+	if err != nil {
+		return fmt.Errorf("encode the datapath's constants: %w", err)
+	}
+	for i, ins := range instructions {
+		if !ins.IsConstantLoad(asm.DWord) || uint64(ins.Constant)>>32 != uint64(bpfobj.CConstantLayoutCONSTANT_MARK) {
+			continue
+		}
+		var value [8]byte
+		offset, size := uint16(ins.Constant>>16), uint16(ins.Constant)
+		copy(value[:], raw[offset:offset+size])
+		instructions[i].Constant = int64(binary.LittleEndian.Uint64(value[:]))
 	}
 	return nil
 }

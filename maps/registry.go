@@ -80,6 +80,14 @@ func (r *registry) rule(name string) *ruleEntry {
 	return r.ruleWhere(func(e ruleEntry) bool { return e.Name == name })
 }
 
+// namedRule finds a rule that a caller has named.
+func (r *registry) namedRule(name string) (*ruleEntry, error) {
+	if entry := r.rule(name); entry != nil && name != "" {
+		return entry, nil
+	}
+	return nil, fmt.Errorf("rule %q: %w", name, ErrUnknown)
+}
+
 // ruleAt returns nil if no rule has the slot.
 func (r *registry) ruleAt(slot uint16) *ruleEntry {
 	return r.ruleWhere(func(e ruleEntry) bool { return e.Slot == int(slot) })

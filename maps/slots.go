@@ -6,7 +6,10 @@ import (
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
-const generationBit = uint64(bpfobj.CTableLayoutGENERATION)
+const (
+	generationBit = uint64(bpfobj.CTableLayoutGENERATION)
+	deepestDebt   = uint64(1) << bpfobj.CBucketLayoutBUCKET_DEBT_BITS
+)
 
 // readSlot copies a slot that the datapath may be writing. It reports false if the slot has no state of its own.
 func readSlot(slot *bpfobj.CSlot) (bpfobj.CSlot, bool) {
@@ -34,12 +37,38 @@ func liveState(slot *bpfobj.CSlot, now moment) (timed, bool) {
 	return timed(s.State), ok && now.Coarse < timed(s.State).expiry()
 }
 
+// ownerOf is the id of the limit that a slot belongs to.
+func ownerOf(slot bpfobj.CSlot) int {
+	return int(slot.Tag & (1<<bpfobj.CTableLayoutTAG_HASH_SHIFT - 1) >> bpfobj.CTableLayoutTAG_OWNER_SHIFT)
+}
+
+// Windows that have refused, and bans, have the upper half of the ranks.
+const upperRanks = uint64(bpfobj.CTimedLayoutTIMED_RANK_MAX+1) / 2
+
+// keyState is what a slot says about one key of a limit.
+type keyState struct {
+	fill    float64 // the share that it has left
+	refused bool
+}
+
+// keyState reports false if the slot says no more than that of a newcomer would. A window's fill is as of its last use.
+func (d *Datapath) keyState(slot bpfobj.CSlot, window bool, now moment) (keyState, bool) {
+	pace := paceAt(activeSchedule(&d.pacers.items[ownerOf(slot)]), now)
+	if pace.Size == 0 {
+		return keyState{}, false
+	}
+	if state := timed(slot.State); window {
+		fill := 1 - float64(state.rank()%upperRanks)/float64(upperRanks-1)
+		return keyState{fill, state.rank() >= upperRanks}, state.expiry() > now.Coarse
+	}
+	tokens := readPace(pace, now) - slot.State&^uint64(bpfobj.CBucketLayoutBUCKET_FLAGS)
+	refused := slot.State&uint64(bpfobj.CBucketLayoutBUCKET_REFUSED) != 0
+	return keyState{max(0, float64(int64(tokens))/float64(pace.Size)), refused}, tokens+deepestDebt < pace.Size+deepestDebt
+}
+
 // candidates are the slots that a tag may have in a table, in the order that the datapath fills them.
-func candidates(tag uint64, slots int) (indexes [2 * ways]int) {
+func candidates(tag uint64, slots int) [2 * ways]int {
 	sets := uint64(slots / ways)
 	first, second := int(uint64(uint32(tag>>31))*sets>>32)*ways, int(uint64(uint32(tag>>8))*sets>>32)*ways
-	for way := range ways {
-		indexes[2*way], indexes[2*way+1] = first+way, second+way
-	}
-	return indexes
+	return [...]int{first, first + 1, second, second + 1, first + 2, second + 2, first + 3, second + 3}
 }

@@ -35,6 +35,8 @@ type State struct {
 	lists   *compiledLists
 	columns *columnIndex
 
+	leases    map[int]lease // by limit id
+	onlookers onlookers
 	overrides overrideCensus
 	autoBans  autoBanCache
 }
@@ -66,7 +68,7 @@ func newState(pins pinDir, injectedClock bool) (*State, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &State{object: object, pins: pins, clock: clock, tables: map[string]*ebpf.Map{}}
+	s := &State{object: object, pins: pins, clock: clock, tables: map[string]*ebpf.Map{}, leases: map[int]lease{}}
 	s.registry.Store(newRegistry(clock.epoch))
 	return s, nil
 }

@@ -91,6 +91,9 @@ func tableSpecs(object *ebpf.CollectionSpec, capacity policy.Capacity, columns [
 		sized(bpfobj.CMapEvents, 0, "event"),
 	}
 	for _, column := range columns {
+		if column == int(bpfobj.CColumnCOLUMN_USAGE) {
+			specs = append(specs, sized(bpfobj.CMapUsage, 0, "usage_key"))
+		}
 		meaning := bucketTypes
 		if column >= int(bpfobj.CColumnCOLUMN_PROVEN) {
 			meaning = banTypes

@@ -6,6 +6,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/policy"
 )
 
 // Trace runs an Ethernet frame through the program of an ingress hook, as if it had arrived, and returns the decision.
@@ -56,11 +57,15 @@ func (s *State) Explain(frame []byte) (Explanation, error) {
 		if trace.Metered>>limit.Position&1 == 0 {
 			continue
 		}
-		left := float64(trace.Levels[limit.Position])
-		if !usesWindow(limit.Configured) {
-			left /= float64(unitOf(limit.Configured))
-		}
-		explanation.Levels = append(explanation.Levels, Level{i + 1, left})
+		explanation.Levels = append(explanation.Levels, Level{i + 1, levelOf(limit.Configured, trace.Levels[limit.Position])})
 	}
 	return explanation, nil
+}
+
+// levelOf turns a level in the trace into the things that the limit counts.
+func levelOf(limit policy.Limit, traced int64) float64 {
+	if usesWindow(limit) {
+		return float64(traced)
+	}
+	return float64(traced) / float64(unitOf(limit))
 }

@@ -68,8 +68,9 @@ type CBanTerms struct {
 type CBucketLayout uint64
 
 const (
-	CBucketLayoutBUCKET_REFUSED CBucketLayout = 2
-	CBucketLayoutBUCKET_FLAGS   CBucketLayout = 3
+	CBucketLayoutBUCKET_REFUSED   CBucketLayout = 2
+	CBucketLayoutBUCKET_FLAGS     CBucketLayout = 3
+	CBucketLayoutBUCKET_DEBT_BITS CBucketLayout = 46
 )
 
 type CBuiltinLimit uint32
@@ -80,6 +81,15 @@ const (
 	CBuiltinLimitBUILTIN_SOURCE_RESETS CBuiltinLimit = 2
 	CBuiltinLimitBUILTIN_ALL_RESETS    CBuiltinLimit = 3
 )
+
+type CChargeRequest struct {
+	_      structs.HostLayout
+	Tuple  CTuple
+	Amount uint64
+	Rule   uint16
+	Limit  uint8
+	_      [5]byte
+}
 
 type CClockReading struct {
 	_      structs.HostLayout
@@ -94,7 +104,8 @@ const (
 	CColumnCOLUMN_WINDOWS   CColumn = 8
 	CColumnCOLUMN_PROVEN    CColumn = 16
 	CColumnCOLUMN_AUTO_BANS CColumn = 17
-	CColumnCOLUMNS          CColumn = 18
+	CColumnCOLUMN_USAGE     CColumn = 18
+	CColumnCOLUMNS          CColumn = 19
 )
 
 type CCompiledPolicy struct {
@@ -109,6 +120,12 @@ type CCompiledPolicy struct {
 	HostBanMasks [2]CAddress
 	PrefixMasks  [129]CAddress
 }
+
+type CConstantLayout uint32
+
+const (
+	CConstantLayoutCONSTANT_MARK CConstantLayout = 1584906462
+)
 
 type CCounted uint8
 
@@ -130,14 +147,17 @@ type CDecision struct {
 }
 
 type CEvent struct {
-	_         structs.HostLayout
-	Tuple     CTuple
-	Time      uint64
-	Skipped   uint64
-	BanLength uint64
-	Decision  CDecision
-	Kind      CEventKind
-	_         [1]byte
+	_            structs.HostLayout
+	Tuple        CTuple
+	Time         uint64
+	Weight       uint64
+	BanLength    uint64
+	Bytes        uint32
+	Decision     CDecision
+	Kind         CEventKind
+	RawIp        bool
+	HeaderLength uint32
+	Headers      [128]uint8
 }
 
 type CEventKind uint8
@@ -146,6 +166,7 @@ const (
 	CEventKindEVENT_REFUSAL      CEventKind = 0
 	CEventKindEVENT_AUTO_BAN     CEventKind = 1
 	CEventKindEVENT_OBSERVED_BAN CEventKind = 2
+	CEventKindEVENT_SAMPLE       CEventKind = 3
 )
 
 type CFlowDetail struct {
@@ -225,8 +246,10 @@ type CLimit struct {
 	Counts CCounted
 	Key    CLimitKey
 	Window bool
+	Shared bool
 	Own    bool
 	Tier   uint8
+	_      [7]byte
 }
 
 type CLimitKey uint8
@@ -259,13 +282,14 @@ type CLoadConstants struct {
 	Strays           bool
 	AutoBans         bool
 	Rehearsals       bool
+	SharedLimits     bool
 	Reject           bool
 	Observe          bool
 	RawIp            bool
 	InjectedClock    bool
 	Traced           bool
 	DryRun           bool
-	_                [5]byte
+	_                [4]byte
 }
 
 type COverride struct {
@@ -292,9 +316,12 @@ type CPace struct {
 	Fraction uint64
 	Offset   uint64
 	Size     uint64
+	Until    uint64
 	Span     uint64
+	Quantum  uint32
 	Fine     bool
-	_        [7]byte
+	Cut      bool
+	_        [10]byte
 }
 
 type CPaceLayout uint32
@@ -309,8 +336,8 @@ const (
 type CPacer struct {
 	_               structs.HostLayout
 	Active          uint64
-	Paces           [2]CPace
-	_               [24]byte
+	_               [56]byte
+	Paces           [2][2]CPace
 	Ceiling         CSlot
 	CeilingQuarters CQuarters
 	_               [8]byte
@@ -347,6 +374,7 @@ const (
 	CReasonREASON_AUTO_BAN        CReason = 12
 	CReasonREASON_SOURCE_LIMIT    CReason = 13
 	CReasonREASON_WIDER_LIMIT     CReason = 14
+	CReasonREASON_GUARD           CReason = 15
 	CReasonREASONS                CReason = 16
 )
 
@@ -369,7 +397,7 @@ type CRuleCounters struct {
 	SynsPassed    uint64
 	NextEvent     uint64
 	SkippedEvents uint64
-	_             [8]byte
+	NextSample    uint64
 	Tallies       [4][16]CTally
 }
 
@@ -400,9 +428,13 @@ type CSharedState struct {
 	InjectedNow     uint64
 	ProvenUntil     uint64
 	CrowdedUntil    uint64
+	LookedAtUntil   uint64
+	SampledUntil    uint64
 	EgressBlind     uint32
 	OverrideLengths [2]CLengths
 	_               [4]byte
+	Watches         [4]CWatch
+	GuardedUntil    [1024]uint64
 }
 
 type CSlot struct {
@@ -471,6 +503,12 @@ type CTuple struct {
 	_          [2]byte
 }
 
+type CUsageKey struct {
+	_     structs.HostLayout
+	Tuple CTuple
+	Id    uint64
+}
+
 type CVerdict uint8
 
 const (
@@ -480,6 +518,15 @@ const (
 	CVerdictVERDICT_WOULD_DROP CVerdict = 3
 	CVerdictVERDICTS           CVerdict = 4
 )
+
+type CWatch struct {
+	_      structs.HostLayout
+	Prefix CAddress
+	Mask   CAddress
+	Until  uint64
+	Ipv6   bool
+	_      [7]byte
+}
 
 // Names of all BPF objects in the ELF.
 //
@@ -504,7 +551,9 @@ const (
 	CMapPortMasks       = "port_masks"
 	CMapServedPorts     = "served_ports"
 	CMapSourcePortMasks = "source_port_masks"
+	CMapUsage           = "usage"
 	CProgXdplimitBan    = "xdplimit_ban"
+	CProgXdplimitCharge = "xdplimit_charge"
 	CProgXdplimitClock  = "xdplimit_clock"
 	CProgXdplimitForget = "xdplimit_forget"
 	CProgXdplimitIn     = "xdplimit_in"
@@ -513,7 +562,6 @@ const (
 	CProgXdplimitXdp    = "xdplimit_xdp"
 	CVarAddressBounds4  = "address_bounds4"
 	CVarAddressBounds6  = "address_bounds6"
-	CVarConstants       = "constants"
 	CVarExports         = "exports"
 	CVarPolicy          = "policy"
 	CVarShared          = "shared"
@@ -563,6 +611,7 @@ type CSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type CProgramSpecs struct {
 	XdplimitBan    *ebpf.ProgramSpec `ebpf:"xdplimit_ban"`
+	XdplimitCharge *ebpf.ProgramSpec `ebpf:"xdplimit_charge"`
 	XdplimitClock  *ebpf.ProgramSpec `ebpf:"xdplimit_clock"`
 	XdplimitForget *ebpf.ProgramSpec `ebpf:"xdplimit_forget"`
 	XdplimitIn     *ebpf.ProgramSpec `ebpf:"xdplimit_in"`
@@ -594,6 +643,7 @@ type CMapSpecs struct {
 	PortMasks       *ebpf.MapSpec `ebpf:"port_masks"`
 	ServedPorts     *ebpf.MapSpec `ebpf:"served_ports"`
 	SourcePortMasks *ebpf.MapSpec `ebpf:"source_port_masks"`
+	Usage           *ebpf.MapSpec `ebpf:"usage"`
 }
 
 // CVariableSpecs contains global variables before they are loaded into the kernel.
@@ -602,7 +652,6 @@ type CMapSpecs struct {
 type CVariableSpecs struct {
 	AddressBounds4 *ebpf.VariableSpec `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.VariableSpec `ebpf:"address_bounds6"`
-	Constants      *ebpf.VariableSpec `ebpf:"constants"`
 	Exports        *ebpf.VariableSpec `ebpf:"exports"`
 	Policy         *ebpf.VariableSpec `ebpf:"policy"`
 	Shared         *ebpf.VariableSpec `ebpf:"shared"`
@@ -648,6 +697,7 @@ type CMaps struct {
 	PortMasks       *ebpf.Map `ebpf:"port_masks"`
 	ServedPorts     *ebpf.Map `ebpf:"served_ports"`
 	SourcePortMasks *ebpf.Map `ebpf:"source_port_masks"`
+	Usage           *ebpf.Map `ebpf:"usage"`
 }
 
 func (m *CMaps) Close() error {
@@ -671,6 +721,7 @@ func (m *CMaps) Close() error {
 		m.PortMasks,
 		m.ServedPorts,
 		m.SourcePortMasks,
+		m.Usage,
 	)
 }
 
@@ -680,7 +731,6 @@ func (m *CMaps) Close() error {
 type CVariables struct {
 	AddressBounds4 *ebpf.Variable `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.Variable `ebpf:"address_bounds6"`
-	Constants      *ebpf.Variable `ebpf:"constants"`
 	Exports        *ebpf.Variable `ebpf:"exports"`
 	Policy         *ebpf.Variable `ebpf:"policy"`
 	Shared         *ebpf.Variable `ebpf:"shared"`
@@ -692,6 +742,7 @@ type CVariables struct {
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CPrograms struct {
 	XdplimitBan    *ebpf.Program `ebpf:"xdplimit_ban"`
+	XdplimitCharge *ebpf.Program `ebpf:"xdplimit_charge"`
 	XdplimitClock  *ebpf.Program `ebpf:"xdplimit_clock"`
 	XdplimitForget *ebpf.Program `ebpf:"xdplimit_forget"`
 	XdplimitIn     *ebpf.Program `ebpf:"xdplimit_in"`
@@ -703,6 +754,7 @@ type CPrograms struct {
 func (p *CPrograms) Close() error {
 	return _CClose(
 		p.XdplimitBan,
+		p.XdplimitCharge,
 		p.XdplimitClock,
 		p.XdplimitForget,
 		p.XdplimitIn,

@@ -1,0 +1,95 @@
+// What keys spend on shared limits, for the agent to settle with the fleet.
+//
+// Spending first adds up in a column, which a flood of forged sources can only churn. A key reaches the agent once it
+// has spent a quantum, so the agent's work grows with the heavy keys alone.
+#pragma once
+
+#include "meter.h"
+
+struct usage_key {
+	struct tuple tuple; // as much of it as the limit goes by
+	__u64 id;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 16);
+	__type(key, struct usage_key);
+	__type(value, __u64);
+} usage SEC(".maps");
+
+static __always_inline void keep_prefix(union address *to, const union address *address, const union address *mask)
+{
+	to->halves[0] = address->halves[0] & mask->halves[0];
+	to->halves[1] = address->halves[1] & mask->halves[1];
+}
+
+__global int usage_publish(const struct packet *p, const struct limit *limit, __u64 amount)
+{
+	struct usage_key key;
+
+	if (!p || !limit)
+		return 0;
+	__builtin_memset(&key, 0, sizeof(key));
+	key.id = limit->id;
+	if (limit->key != KEY_NONE)
+		key.tuple.ipv6 = p->tuple.ipv6;
+	if (limit->key == KEY_FLOW)
+		key.tuple = p->tuple;
+	else if (limit->key == KEY_REMOTE)
+		keep_prefix(&key.tuple.remote, &p->tuple.remote, mask_for(limit->masks, p));
+	else if (limit->key == KEY_LOCAL)
+		keep_prefix(&key.tuple.local, &p->tuple.local, mask_for(limit->masks, p));
+
+	__u64 *spent = bpf_map_lookup_elem(&usage, &key);
+
+	if (!spent && bpf_map_update_elem(&usage, &key, &amount, BPF_NOEXIST))
+		spent = bpf_map_lookup_elem(&usage, &key); // another core came first, or the map is full
+	if (spent)
+		__sync_fetch_and_add(spent, amount);
+	return 0;
+}
+
+// The slot's rank is what the key has spent since it was last published.
+__global int usage_add(const struct packet *p, const struct limit *limit)
+{
+	const struct pacer *pacer = limit ? array_at(&pacers, limit->id) : NULL;
+	struct table t = column_open(COLUMN_USAGE);
+
+	if (!p || !pacer || !t.slots)
+		return 0;
+
+	const struct pace *pace = pace_of(pacer, p->now);
+	__u64 tag = is_ceiling(limit) ? tag_of(limit->salt, limit->id) : limit_tag(limit, p),
+	      amount = amount_of(p, limit);
+	struct slot *slot = timed_obtain(t, tag, WEIGHT_MAX, p->now);
+
+	if (!slot)
+		return 0;
+
+	__u64 state = READ_ONCE(slot->state), total = timed_rank(timed_live(slot, state, p->now)) + amount;
+	bool due = total >= pace->quantum;
+
+	// A key that cores race for is heavy, so the loser publishes its own share.
+	if (!slot_replace(slot, state, timed(due ? 0 : total, p->now + pace->span, 0)))
+		usage_publish(p, limit, amount);
+	else if (due)
+		usage_publish(p, limit, total);
+	return 0;
+}
+
+// Records what the packet has spent on the shared ones among its rule's first `end` limits.
+__global int usage_record(const struct packet *p, __u32 end)
+{
+	if (!CONSTANT(shared_limits) || CONSTANT(dry_run) || !p)
+		return 0;
+
+	const struct rule *rule = rule_at(p->decision.rule);
+
+#pragma nounroll
+	for (__u32 i = 0; i < MAX_LIMITS && i < end; i++)
+		if (rule->limits[i].shared && rule->limits[i].counts & p->counted)
+			usage_add(p, &rule->limits[i]);
+	return 0;
+}

@@ -1,0 +1,110 @@
+package maps
+
+import (
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// sampledSlots is how much of a table is looked at. Keys spread evenly, so its start stands for the whole.
+const sampledSlots = 1 << 15
+
+// Occupancy is an estimate of what the tables hold. It is exact up to a capacity of 16,384.
+type Occupancy struct {
+	Flows, FlowCapacity     int
+	Sources, SourceCapacity int // in the fullest of the tables that are keyed by source
+	Limits                  []LimitOccupancy
+}
+
+// LimitOccupancy describes the keys of which a limit remembers something. A ceiling has one at most.
+type LimitOccupancy struct {
+	Rule          string
+	Number        int // from 1
+	Keys, Refused int
+	Fill          float64 // the mean share of their buckets or windows that is left; 1 if there are none
+}
+
+// A census adds up the keys of one limit.
+type census struct{ keys, refused, fill float64 }
+
+func (c *census) add(key keyState, weight float64) {
+	c.keys, c.fill = c.keys+weight, c.fill+weight*key.fill
+	if key.refused {
+		c.refused += weight
+	}
+}
+
+// Occupancy takes the same short time at any capacity.
+func (s *State) Occupancy() (Occupancy, error) {
+	now, err := s.clock.now()
+	if err != nil {
+		return Occupancy{}, err
+	}
+	d, registry := s.current, s.registry.Load()
+	o := Occupancy{
+		FlowCapacity: int(d.constants.FlowSets) * ways / slotsPerKey, SourceCapacity: int(d.constants.SourceSets) * ways / slotsPerKey,
+	}
+	o.Flows, err = sampleSlots(d.maps[bpfobj.CMapFlows], func(slot bpfobj.CSlot, _ float64) bool {
+		return timed(slot.State).expiry() > now.Coarse
+	})
+	if err != nil {
+		return Occupancy{}, err
+	}
+
+	byID := make([]census, limitIDs)
+	for _, column := range columnsOf(registry, bpfobj.CLoadConstants{}) {
+		keys, err := sampleSlots(d.maps[columnName(column)], func(slot bpfobj.CSlot, weight float64) bool {
+			key, ok := d.keyState(slot, isWindowColumn(column), now)
+			if ok {
+				byID[ownerOf(slot)].add(key, weight)
+			}
+			return ok
+		})
+		if err != nil {
+			return Occupancy{}, err
+		}
+		o.Sources = max(o.Sources, keys)
+	}
+	for _, rule := range registry.Rules[1:] {
+		for i, limit := range rule.Limits {
+			c := byID[limit.ID]
+			if limit.Column < 0 {
+				c = d.ceilingCensus(limit, now)
+			}
+			occupancy := LimitOccupancy{Rule: rule.Name, Number: i + 1, Keys: int(c.keys), Refused: int(c.refused), Fill: 1}
+			if c.keys > 0 {
+				occupancy.Fill = c.fill / c.keys
+			}
+			o.Limits = append(o.Limits, occupancy)
+		}
+	}
+	return o, nil
+}
+
+func (d *Datapath) ceilingCensus(limit limitEntry, now moment) (c census) {
+	if slot, ok := readSlot(&d.pacers.items[limit.ID].Ceiling); ok {
+		slot.Tag = uint64(limit.ID) << bpfobj.CTableLayoutTAG_OWNER_SHIFT
+		if key, ok := d.keyState(slot, usesWindow(limit.Configured), now); ok {
+			c.add(key, 1)
+		}
+	}
+	return c
+}
+
+// sampleSlots shows the first slots of a table to counts, with how many each stands for, and returns the estimate of
+// all that it would count.
+func sampleSlots(table *ebpf.Map, counts func(slot bpfobj.CSlot, weight float64) bool) (int, error) {
+	all := int(table.ValueSize() / sizeOf[bpfobj.CSlot]())
+	sample, err := openViewOf[bpfobj.CSlot](table, min(all, sampledSlots)*int(sizeOf[bpfobj.CSlot]()))
+	if err != nil {
+		return 0, err
+	}
+	defer sample.close()
+	weight, sum := float64(all)/float64(len(sample.items)), 0.0
+	for i := range sample.items {
+		if slot, ok := readSlot(&sample.items[i]); ok && counts(slot, weight) {
+			sum += weight
+		}
+	}
+	return int(sum), nil
+}

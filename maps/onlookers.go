@@ -1,0 +1,82 @@
+package maps
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+const watchLease = 10 * time.Second
+
+// ErrTooManyWatches is the cause when every place for a Watch is taken.
+var ErrTooManyWatches = errors.New("four sources are being watched already")
+
+// onlookers has the Watch that holds each of the datapath's places.
+type onlookers [len(bpfobj.CSharedState{}.Watches)]*Watch
+
+// Sample makes Events give samples of all packets for a time: about 1,000 a second for each rule and core at most.
+func (s *State) Sample(d time.Duration) error {
+	return s.lookUntil(&s.current.shared.first().SampledUntil, d)
+}
+
+// lookUntil sets one of the datapath's leases for looking, and the one that covers them all.
+func (s *State) lookUntil(lease *uint64, d time.Duration) error {
+	now, err := s.clock.now()
+	if err != nil {
+		return err
+	}
+	shared := s.current.shared.first()
+	atomic.StoreUint64(lease, now.after(d))
+	latest := shared.SampledUntil
+	for i := range shared.Watches {
+		latest = max(latest, shared.Watches[i].Until)
+	}
+	atomic.StoreUint64(&shared.LookedAtUntil, latest)
+	return nil
+}
+
+// A Watch counts every packet from one prefix. Its methods need the State to themselves.
+type Watch struct {
+	state *State
+	place int
+}
+
+// Watch starts to count a prefix's packets. The caller closes it.
+func (s *State) Watch(prefix netip.Prefix) (*Watch, error) {
+	w := &Watch{s, slices.Index(s.onlookers[:], nil)}
+	if w.place < 0 {
+		return nil, ErrTooManyWatches
+	}
+	key, watch := keyOf(prefix), w.inKernel()
+	atomic.StoreUint64(&watch.Until, 0)
+	watch.Prefix, watch.Mask, watch.Ipv6 = key.Prefix, maskOf(int(key.Length)), prefix.Addr().Is6()
+	if err := errors.Join(s.current.resetCounters(ruleSlots+w.place), s.lookUntil(&watch.Until, watchLease)); err != nil {
+		return nil, err
+	}
+	s.onlookers[w.place] = w
+	return w, nil
+}
+
+func (w *Watch) inKernel() *bpfobj.CWatch { return &w.state.current.shared.first().Watches[w.place] }
+
+// Counters returns the counts so far, which name no rule. The datapath stops counting unless it is called every 10 s.
+func (w *Watch) Counters() ([]Counter, error) {
+	sum, err := w.state.sumCounters(ruleSlots + w.place)
+	if err != nil {
+		return nil, err
+	}
+	return appendCounters(nil, "", sum), w.state.lookUntil(&w.inKernel().Until, watchLease)
+}
+
+// Close stops the counting.
+func (w *Watch) Close() error {
+	if w.state.onlookers[w.place] != w {
+		return nil
+	}
+	w.state.onlookers[w.place] = nil
+	return w.state.lookUntil(&w.inKernel().Until, 0)
+}

@@ -1,0 +1,137 @@
+package maps
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"math"
+	"net/netip"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// Usage is what one key has spent of a shared limit.
+type Usage struct {
+	Rule  string
+	Limit int // its number, from 1
+	Key   UsageKey
+	Spent uint64 // connections, packets or bytes
+	Used  uint64 // from TakeUsage: what its bucket lacks of being full now, debt included, or what its window holds
+}
+
+// UsageKey is the source, subnet, destination or flow that a limit counts by. It is the same on every node.
+type UsageKey struct{ tuple bpfobj.CTuple }
+
+// MarshalText gives a form that is compact rather than readable, and does not change between versions.
+func (k UsageKey) MarshalText() ([]byte, error) {
+	raw, err := binary.Append(nil, binary.BigEndian, k.tuple)
+	return hex.AppendEncode(nil, bytes.TrimRight(raw, "\x00")), err
+}
+
+// UnmarshalText reads what MarshalText gave.
+func (k *UsageKey) UnmarshalText(text []byte) error {
+	size := binary.Size(k.tuple)
+	raw, err := hex.AppendDecode(nil, text)
+	if err != nil || len(raw) > size {
+		return fmt.Errorf("%q is no key of a limit", text)
+	}
+	_, err = binary.Decode(append(raw, make([]byte, size-len(raw))...), binary.BigEndian, &k.tuple)
+	return err
+}
+
+// quantumOf is small enough for little to go unreported, and more than a forged source's one packet.
+func quantumOf(l policy.Limit) uint32 {
+	const stepsPerBurst = 25
+	return uint32(min(max(l.Burst/stepsPerBurst, 2*onePacket(l)), uint64(bpfobj.CTimedLayoutTIMED_RANK_MAX)))
+}
+
+func (l limitEntry) isShared() bool { return l.Configured.Shared && !l.Observed }
+
+// TakeUsage returns what heavy keys have spent of the enforced shared limits since the last call.
+func (s *State) TakeUsage() ([]Usage, error) {
+	limits := map[uint64]Usage{}
+	for _, rule := range s.registry.Load().Rules {
+		for i, limit := range rule.Limits {
+			if limit.isShared() {
+				limits[uint64(limit.ID)] = Usage{Rule: rule.Name, Limit: i + 1}
+			}
+		}
+	}
+	if len(limits) == 0 {
+		return nil, nil
+	}
+
+	keys, spent, err := readBatches[bpfobj.CUsageKey, uint64](s.current.maps[bpfobj.CMapUsage].BatchLookupAndDelete)
+	if err != nil {
+		return nil, fmt.Errorf("read the usage of shared limits: %w", err)
+	}
+	var usages []Usage
+	for i, key := range keys {
+		if usage, ok := limits[key.Id]; ok {
+			usage.Key.tuple, usage.Spent = key.Tuple, spent[i]
+			if usage.Used, err = s.used(usage); err != nil {
+				return nil, err
+			}
+			usages = append(usages, usage)
+		}
+	}
+	return usages, nil
+}
+
+// used charges nothing in a dry run, which leaves the key's level in the trace.
+func (s *State) used(usage Usage) (uint64, error) {
+	usage.Spent = 0
+	request, limit, _ := s.registry.Load().chargeRequest(usage)
+	if err := ask(s.current, variant{function: bpfobj.CProgXdplimitCharge, dryRun: true}, request); err != nil {
+		return 0, err
+	}
+	return uint64(max(0, float64(limit.Burst)-math.Round(levelOf(limit, s.current.trace.first().Levels[0])))), nil
+}
+
+// UsageKeys returns the keys that a source has under the shared limits that are its own.
+func (s *State) UsageKeys(source netip.Addr) []Usage {
+	var usages []Usage
+	for _, rule := range s.registry.Load().Rules {
+		for i, limit := range rule.Limits {
+			if limit.isShared() && limit.Configured.Per == policy.PerSource {
+				prefix := prefixUnder(masksOf(limit.Configured.Prefix), toAddress(source), source.Is6())
+				key := UsageKey{bpfobj.CTuple{Remote: toAddress(prefix.Addr()), Ipv6: source.Is6()}}
+				usages = append(usages, Usage{Rule: rule.Name, Limit: i + 1, Key: key})
+			}
+		}
+	}
+	return usages
+}
+
+// Charge spends on this node what others have spent. Buckets may go into debt. It skips limits that are not shared.
+func (s *State) Charge(usages []Usage) error {
+	var requests []bpfobj.CChargeRequest
+	for _, usage := range usages {
+		if request, _, ok := s.registry.Load().chargeRequest(usage); ok {
+			requests = append(requests, request)
+		}
+	}
+	return ask(s.current, variant{function: bpfobj.CProgXdplimitCharge}, requests...)
+}
+
+func (r *registry) chargeRequest(usage Usage) (bpfobj.CChargeRequest, policy.Limit, bool) {
+	rule := r.rule(usage.Rule)
+	if rule == nil || usage.Limit < 1 || usage.Limit > len(rule.Limits) || !rule.Limits[usage.Limit-1].isShared() {
+		return bpfobj.CChargeRequest{}, policy.Limit{}, false
+	}
+	limit := rule.Limits[usage.Limit-1]
+	return bpfobj.CChargeRequest{
+		Tuple: usage.Key.tuple, Amount: min(usage.Spent, largestCharge(limit.effective())),
+		Rule: uint16(rule.Slot), Limit: uint8(limit.Position),
+	}, limit.effective(), true
+}
+
+// largestCharge keeps a bucket's debt, and a window's counter, far from where they would wrap.
+func largestCharge(l policy.Limit) uint64 {
+	if usesWindow(l) {
+		return l.Burst
+	}
+	return l.Burst + deepestDebt/4/unitOf(l)
+}
