@@ -20,6 +20,7 @@ type runOptions struct {
 	config            agent.Config
 	rule              policy.Flags
 	attach, logFormat string
+	watch             bool
 }
 
 func newRun(e *env) *cobra.Command {
@@ -41,13 +42,14 @@ Ctrl-C detaches. SIGTERM and a crash leave the filter in force, for the next age
 		if err != nil {
 			return err
 		}
-		return e.runAgent(ctx, config)
+		return e.runAgent(ctx, config, o.watch)
 	})
 
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	interfaceFlag(cmd, &o.rule.Interfaces)
 	e.policyFlag(cmd, &o.config.PolicyFile)
+	flags.BoolVar(&o.watch, "watch", false, "reload when the policy file or one of its list files changes")
 	flags.StringVar(&o.rule.Rate, "rate", "", "new connections that each source may open: a `rate` such as 5/s or 30/min")
 	flags.Uint64Var(&o.rule.Burst, "burst", 0, "with --rate: the most at once (default: the `count` in the rate)")
 	flags.StringSliceVar(&o.rule.Protocols, "protocol", nil, "with --rate: the `protocols` to limit (default tcp)")
@@ -70,6 +72,9 @@ func checkRunFlags(cmd *cobra.Command) error {
 	}
 	if given("rate") && given("policy") {
 		return errors.New("give either --rate or --policy")
+	}
+	if given("rate") && given("watch") {
+		return errors.New("--watch needs a policy file: give --policy in place of --rate")
 	}
 	for _, name := range []string{"burst", "protocol", "port", "allow"} {
 		if given(name) && !given("rate") {
@@ -103,7 +108,7 @@ func (o *runOptions) complete(e *env, byRate bool) (config agent.Config, err err
 	return config, err
 }
 
-func (e *env) runAgent(ctx context.Context, config agent.Config) error {
+func (e *env) runAgent(ctx context.Context, config agent.Config, watch bool) error {
 	// Signals are caught from before the start, so that none cuts it short, and on channels of their own, so that
 	// none hides another. The log's reader may die of the same Ctrl-C: SIGPIPE must not prevent the detach.
 	catch := func(signal os.Signal) <-chan os.Signal {
@@ -113,6 +118,10 @@ func (e *env) runAgent(ctx context.Context, config agent.Config) error {
 	}
 	interrupt, terminate, hangUp := catch(os.Interrupt), catch(syscall.SIGTERM), catch(syscall.SIGHUP)
 	catch(syscall.SIGPIPE)
+	var changed <-chan struct{}
+	if watch {
+		changed = policyChanges(ctx, config.PolicyFile)
+	}
 
 	a, err := agent.Start(ctx, config)
 	if err != nil {
@@ -121,6 +130,7 @@ func (e *env) runAgent(ctx context.Context, config agent.Config) error {
 	defer a.Close()
 	ended := make(chan error, 1)
 	go func() { ended <- a.Run(ctx) }()
+	go a.ReportToSystemd(ctx)
 	for {
 		select {
 		case err := <-ended:
@@ -128,7 +138,10 @@ func (e *env) runAgent(ctx context.Context, config agent.Config) error {
 		case <-interrupt:
 			return a.Detach()
 		case <-terminate:
-			return nil
+			a.Close()
+			return e.endBySIGTERM()
+		case <-changed:
+			_, _ = a.Reload(client.ReloadRequest{}) // it logs the result
 		case <-hangUp:
 			_, _ = a.Reload(client.ReloadRequest{}) // it logs the result
 		}

@@ -5,18 +5,24 @@ import (
 	"context"
 	"runtime"
 	"runtime/debug"
+	"strings"
 
 	"github.com/spf13/cobra"
 )
 
-// release is set with -ldflags "-X main.release=v1.2.3" where the build has no module version to go by.
+// untagged is the version of a build that follows no tag.
+const untagged = "0.1.0"
+
+// release is set with -ldflags "-X main.release=1.2.3" where the build has no module version to go by.
 var release string
 
 func version() string {
 	if info, ok := debug.ReadBuildInfo(); ok {
-		return cmp.Or(release, info.Main.Version)
+		if tag, ok := strings.CutPrefix(info.Main.Version, "v"); ok && !strings.HasPrefix(tag, "0.0.0-") {
+			return cmp.Or(release, tag)
+		}
 	}
-	return release
+	return cmp.Or(release, untagged)
 }
 
 type versionReport struct {

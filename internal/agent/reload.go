@@ -13,10 +13,12 @@ func (a *Agent) Reload(request client.ReloadRequest) (client.Policy, error) {
 			return client.Policy{}, client.Errorf(client.Refused,
 				"the agent runs on --rate, and has no file to reload: use `xdplimit limit set`, or restart it with --policy")
 		}
+		defer a.reportReloading()()
 		if err := a.countReload(a.reload(request)); err != nil {
 			return client.Policy{}, err
 		}
 		a.logPolicy("policy reloaded", "force", request.Force, "revert_after", request.RevertAfter.String())
+		a.logHowToEnforce()
 		return a.describePolicy(), nil
 	})
 }

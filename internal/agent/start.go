@@ -32,6 +32,7 @@ func Start(ctx context.Context, cfg Config) (*Agent, error) {
 		return nil, classify(err)
 	}
 	a.logPolicy("agent started", "version", cfg.Version, "adopted", a.loader.Adopted(), "socket", cfg.Socket)
+	a.logHowToEnforce()
 	a.countBans()
 	a.publish()
 	a.followEvents()
