@@ -3,12 +3,15 @@
 TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client prometheus redis-server redis-sentinel fail2ban
 BPF_TOOLS      := clang-19 llvm-19 libbpf-dev linux-libc-dev
 GUEST_TOOLS    := qemu-system-x86 busybox-static cpio kmod xz-utils
+PACKAGE_TOOLS  := qemu-system-x86 mmdebstrap e2fsprogs kmod xz-utils
 GUEST_KERNELS  := linux-image-cloud-amd64 linux-image-6.12-cloud-amd64
 GUEST_PACKAGES := ./maps/... ./loader/... ./internal/netlab/... ./internal/doctor/...
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/xdplimit
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI_LINT ?= $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+NFPM_VERSION := v2.48.0
+NFPM ?= $(CACHE)/nfpm-$(NFPM_VERSION)/nfpm
 
 # Go builds as the user. Only what it built runs as root, with the user's PATH so that it finds the same tools.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env "PATH=$(PATH):/usr/sbin:/sbin"
@@ -16,12 +19,20 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env "PATH=$(PATH):/usr/sbin:/s
 export CGO_ENABLED := 0
 # A regular expression, whose dollar signs are not make's.
 override RUN := $(value RUN)
-export RUN CACHE
+export RUN CACHE NFPM
 
 .PHONY: build generate demo test chaos test-kernels lint vet check-format check-scripts check-generated check-arm64
+.PHONY: dist test-package check-kubernetes
 
 build:
 	go build -trimpath -o bin/xdplimit ./cmd/xdplimit
+
+dist: $(NFPM)
+	rm -rf dist
+	scripts/dist dist amd64 arm64
+
+$(NFPM):
+	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
 generate:
 	@scripts/install-packages $(BPF_TOOLS)
@@ -44,6 +55,10 @@ test-kernels:
 	@scripts/install-packages $(GUEST_TOOLS)
 	scripts/test-kernels '$(or $(KERNELS),$(GUEST_KERNELS))' $(or $(PACKAGES),$(GUEST_PACKAGES))
 
+test-package: $(NFPM)
+	@scripts/install-packages $(PACKAGE_TOOLS)
+	scripts/test-package $(firstword $(KERNELS) $(GUEST_KERNELS))
+
 lint: $(GOLANGCI_LINT)
 	$(GOLANGCI_LINT) run
 
@@ -59,11 +74,14 @@ check-format:
 
 check-scripts:
 	@scripts/install-packages shellcheck
-	git grep -lz '^#!/.*sh$$' -- .ci scripts | xargs -0 shellcheck
+	git grep -lz '^#!/.*sh$$' -- .ci deploy scripts | xargs -0 shellcheck
 
 check-generated:
 	@scripts/install-packages $(BPF_TOOLS)
 	BPF2GO_CFLAGS='-Wall -Werror' scripts/check-generated
+
+check-kubernetes:
+	go -C deploy/kubernetes test -count 1 .
 
 check-arm64:
 	GOARCH=arm64 go build ./...

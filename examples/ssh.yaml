@@ -1,0 +1,21 @@
+# An SSH server on the open internet.
+#
+# The filter sees connections, not passwords. It makes guessing slow and keeps sshd's slots free; keys make it futile.
+
+# Addresses that must always get in, such as your office or a bastion.
+# allow: [192.0.2.10]
+
+rules:
+  - name: ssh
+    match: {protocol: tcp, ports: 22}
+    limits:
+      # The burst is for deploy jobs and configuration tools, which log in many times in a few seconds: 20 logins
+      # fit twice over. The rate is what a guesser is left with.
+      - {connections: 10/min, burst: 40}
+      # One network cannot multiply that by its addresses.
+      - {connections: 60/min, burst: 120, per: subnet}
+    # A client that is refused sends its SYN again several times, and each one counts, so this is about ten attempts.
+    # The ban covers this rule alone, and spares sessions that are open.
+    ban: {after: 60, within: 5min, for: 10min, max: 1d}
+    # `xdplimit guard on` must not shut you out.
+    essential: true
