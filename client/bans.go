@@ -16,6 +16,7 @@ type Ban struct {
 	Reason   string     `json:"reason"`
 	Created  time.Time  `json:"created"`
 	Tag      string     `json:"tag,omitempty"`      // its owner
+	Fleet    bool       `json:"fleet,omitempty"`    // an operator's ban that holds on every node
 	Rule     string     `json:"rule,omitempty"`     // set if the ban is automatic
 	Observed bool       `json:"observed,omitempty"` // an automatic ban that is only reported
 }
@@ -27,6 +28,7 @@ type BanRequest struct {
 	Permanent bool      `json:"permanent,omitempty"`
 	Reason    string    `json:"reason,omitempty"`
 	Tag       string    `json:"tag,omitempty"`     // an owner, whose bans can be lifted apart from others'
+	Fleet     bool      `json:"fleet,omitempty"`   // on every node of the fleet
 	DryRun    bool      `json:"dry_run,omitempty"` // check, list what would be cut, and change nothing
 	Force     bool      `json:"force,omitempty"`   // even if that would lock an operator out
 }
@@ -35,8 +37,9 @@ type BanRequest struct {
 type BanResult struct {
 	Banned    int        `json:"banned"`
 	Expires   *time.Time `json:"expires"`
-	Shortened int        `json:"shortened"`    // bans with the same tag that were replaced, and would have ended later
-	Cut       []Flow     `json:"cut,omitzero"` // of a dry run: the connections that would be cut
+	Shortened int        `json:"shortened"`       // bans with the same tag that were replaced, and would have ended later
+	Fleet     *Spread    `json:"fleet,omitempty"` // of a ban for the fleet
+	Cut       []Flow     `json:"cut,omitzero"`    // of a dry run: the connections that would be cut
 }
 
 // UnbanRequest lifts the bans inside Addresses that were made in the last Since. It needs at least one of the two.
@@ -48,8 +51,9 @@ type UnbanRequest struct {
 
 // UnbanResult says what an UnbanRequest did.
 type UnbanResult struct {
-	Lifted    int   `json:"lifted"`
-	Remaining []Ban `json:"remaining,omitempty"` // some of the bans that still cover one of the addresses
+	Lifted    int     `json:"lifted"`
+	Fleet     *Spread `json:"fleet,omitempty"`     // if some of them were the fleet's
+	Remaining []Ban   `json:"remaining,omitempty"` // some of the bans that still cover one of the addresses
 }
 
 // AllowRequest frees sources from every list, ban and limit, for a time.

@@ -22,6 +22,7 @@ type Status struct {
 	Lists      []List      `json:"lists"`
 	Bans       BanCounts   `json:"bans"`
 	Counters   []Counter   `json:"counters"`
+	Fleet      *Fleet      `json:"fleet,omitempty"` // nil if the policy names none
 
 	// RepliesUnseen means that replies may leave by an interface that the filter does not watch.
 	RepliesUnseen bool `json:"replies_unseen"`

@@ -38,6 +38,7 @@ Once this returns, the bans outlast a crash, a restart and a reboot.`,
 	flags.BoolVar(&request.Permanent, "permanent", false, "ban until unban")
 	flags.StringVar(&request.Reason, "reason", "", "`text` for the list of bans and the log")
 	flags.StringVar(&request.Tag, "tag", "", "an `owner`, whose bans can be lifted apart from others'")
+	flags.BoolVar(&request.Fleet, "fleet", false, "ban on every node of the fleet")
 	flags.BoolVar(&request.DryRun, "dry-run", false, "list the connections that it would cut, and change nothing")
 	addressFileFlag(cmd, &file)
 	forceFlag(cmd, &request.Force)
@@ -55,6 +56,7 @@ func describeBan(p *page, request client.BanRequest, result client.BanResult) {
 		if result.Shortened > 0 {
 			p.linef("That replaced %s.", count(result.Shortened, "longer ban", "longer bans"))
 		}
+		describeSpread(p, result.Fleet)
 		return
 	}
 	p.linef("Would ban %s %s, and cut %s.", who, term, count(len(result.Cut), "connection", "connections"))

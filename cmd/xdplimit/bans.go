@@ -31,6 +31,9 @@ var banTable = table[client.Ban]{
 		if ban.Rule != "" {
 			by = "rule " + ban.Rule
 		}
+		if ban.Fleet {
+			by += " (fleet)"
+		}
 		if ban.Observed {
 			by += " (observed only)"
 		}

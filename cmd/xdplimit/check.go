@@ -16,14 +16,23 @@ import (
 type checkReport struct {
 	File     string        `json:"file"`
 	Mode     policy.Mode   `json:"mode"`
-	Rules    []checkedRule `json:"rules"`
+	Fleet    *checkedPart  `json:"fleet,omitempty"`
+	Rules    []checkedPart `json:"rules"`
 	Lists    []client.List `json:"lists"`
 	Warnings []string      `json:"warnings"`
 }
 
-type checkedRule struct {
+// checkedPart is a rule, or the fleet.
+type checkedPart struct {
 	Name        string   `json:"name"`
 	Description []string `json:"description"`
+}
+
+func (c checkedPart) describe(p *page, kind string) {
+	p.heading(kind + " " + c.Name)
+	for _, sentence := range c.Description {
+		p.linef("  %s", sentence)
+	}
 }
 
 func newCheck(e *env) *cobra.Command {
@@ -62,9 +71,12 @@ func (e *env) check(ctx context.Context, file string, fetch bool) (checkReport, 
 	if fetch {
 		lists = sources.Fetch(ctx, lists)
 	}
-	result := checkReport{File: file, Mode: p.Mode, Rules: make([]checkedRule, len(p.Rules))}
+	result := checkReport{File: file, Mode: p.Mode, Rules: make([]checkedPart, len(p.Rules))}
 	for i, rule := range p.Rules {
-		result.Rules[i] = checkedRule{Name: rule.Name, Description: rule.Describe()}
+		result.Rules[i] = checkedPart{Name: rule.Name, Description: rule.Describe()}
+	}
+	if p.Fleet != nil {
+		result.Fleet = &checkedPart{Name: p.Fleet.Name, Description: p.Fleet.Describe()}
 	}
 	result.Lists, result.Warnings = agent.DescribeLists(lists.Sources())
 	return result, nil
@@ -75,11 +87,11 @@ func describeCheck(p *page, result checkReport) {
 	if result.Mode == policy.Observe {
 		p.linef("It is in observe mode: all that follows is counted, and nothing is dropped.")
 	}
+	if result.Fleet != nil {
+		result.Fleet.describe(p, "Fleet")
+	}
 	for _, rule := range result.Rules {
-		p.heading("Rule " + rule.Name)
-		for _, sentence := range rule.Description {
-			p.linef("  %s", sentence)
-		}
+		rule.describe(p, "Rule")
 	}
 	listTable.print(p, result.Lists)
 	p.labelled("Warning", result.Warnings)

@@ -54,6 +54,7 @@ func describeStatus(p *page, status client.Status) {
 	describePolicy(p, status.Policy)
 	p.linef("Bans: %d by operators, %d automatic, %d observed. Timed allowances: %d.",
 		status.Bans.Operator, status.Bans.Automatic, status.Bans.Observed, status.Bans.Allowances)
+	describeFleet(p, status.Fleet)
 	interfaceTable.print(p, status.Interfaces)
 	if len(status.Limits) > 0 {
 		p.row()

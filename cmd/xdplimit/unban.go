@@ -15,7 +15,8 @@ func newUnban(e *env) *cobra.Command {
 		Use:   "unban ADDRESS|CIDR... | --since TIME",
 		Short: "Lift bans, automatic ones too",
 		Long: `Lift the bans of these addresses and of all inside these prefixes, or the bans made lately.
-It also clears the sources' buckets, and the record that makes an automatic ban double.`,
+It also clears the sources' buckets, and the record that makes an automatic ban double.
+A ban of the fleet is lifted on every node.`,
 		Example: `  xdplimit unban 203.0.113.7
   xdplimit unban --since 10m --tag fail2ban`,
 		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, args []string) (err error) {
@@ -40,6 +41,7 @@ It also clears the sources' buckets, and the record that makes an automatic ban 
 
 func describeUnban(p *page, result client.UnbanResult) {
 	p.linef("Lifted %s.", count(result.Lifted, "ban", "bans"))
+	describeSpread(p, result.Fleet)
 	if len(result.Remaining) > 0 {
 		p.linef("Still banned by:")
 		banTable.print(p, result.Remaining)

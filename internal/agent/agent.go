@@ -56,6 +56,9 @@ type Agent struct {
 	banCounts atomic.Pointer[client.BanCounts]
 	tally     tally
 
+	// member is nil without a fleet. It is replaced only in a turn.
+	member atomic.Pointer[membership]
+
 	// untidy says that a large piece of work has left memory to give back.
 	untidy atomic.Bool
 

@@ -18,6 +18,7 @@ func (a *Agent) apply(next *edition) error {
 		return err
 	}
 	a.settle()
+	a.rejoinFleet()
 	return nil
 }
 

@@ -40,12 +40,12 @@ func (a *Agent) Ban(request client.BanRequest) (client.BanResult, error) {
 	return ledgerCommand(a, "ban", request.Addresses, func(prefixes []netip.Prefix) (client.BanResult, error) {
 		ban := bans.Request{
 			Prefixes: prefixes, For: time.Duration(request.For), Permanent: request.Permanent,
-			Reason: request.Reason, Tag: request.Tag,
+			Reason: request.Reason, Tag: request.Tag, Fleet: request.Fleet,
 		}
 		if !ban.Permanent {
 			ban.For = cmp.Or(ban.For, client.DefaultTerm)
 		}
-		if err := a.checkBans(prefixes, request.Force); err != nil {
+		if err := cmp.Or(a.checkFleetBan(ban), a.checkBans(prefixes, request.Force)); err != nil {
 			return client.BanResult{}, err
 		}
 		if request.DryRun {
@@ -59,10 +59,13 @@ func (a *Agent) Ban(request client.BanRequest) (client.BanResult, error) {
 		if !ban.Permanent {
 			term = policy.FormatDuration(ban.For)
 		}
-		logEach(a.log.With("for", term, "reason", ban.Reason, "tag", ban.Tag, "force", request.Force), "banned", prefixes)
+		log := a.log.With("for", term, "reason", ban.Reason, "tag", ban.Tag, "force", request.Force, "fleet", ban.Fleet)
+		logEach(log, "banned", prefixes)
+		spread, err := a.publishBan(ban, request.Force)
 		return client.BanResult{
 			Banned: banned.Added + banned.Renewed, Expires: unlessZero(banned.End), Shortened: banned.Shortened,
-		}, nil
+			Fleet: spread,
+		}, err
 	})
 }
 
@@ -107,6 +110,9 @@ func (a *Agent) Unban(request client.UnbanRequest) (client.UnbanResult, error) {
 			return client.UnbanResult{}, err
 		}
 		result := client.UnbanResult{Lifted: lifted.Operator + lifted.Automatic}
+		if result.Fleet, err = a.publishUnban(selection); err != nil {
+			return client.UnbanResult{}, err
+		}
 		for _, entry := range lifted.Remaining[:min(len(lifted.Remaining), smallBatch)] {
 			result.Remaining = append(result.Remaining, describeBan(entry))
 		}
@@ -149,7 +155,7 @@ func (a *Agent) Bans() (iter.Seq[client.Ban], error) {
 func describeBan(entry bans.Entry) client.Ban {
 	ban := client.Ban{
 		Address: client.Address(entry.Prefix), Expires: unlessZero(entry.End),
-		Reason: entry.Reason, Created: entry.Created, Tag: entry.Tag,
+		Reason: entry.Reason, Created: entry.Created, Tag: entry.Tag, Fleet: entry.Fleet,
 	}
 	if entry.Auto != nil {
 		ban.Rule, ban.Observed = entry.Auto.Rule, entry.Auto.Observed

@@ -8,6 +8,7 @@ import (
 
 	"github.com/xdplimit/xdplimit/client"
 	"github.com/xdplimit/xdplimit/internal/feeds"
+	"github.com/xdplimit/xdplimit/internal/fleet"
 	"github.com/xdplimit/xdplimit/policy"
 	"github.com/xdplimit/xdplimit/policy/addrset"
 )
@@ -17,6 +18,7 @@ type edition struct {
 	text    []byte // of the file; nil for a policy made of flags
 	policy  *policy.Policy
 	lists   *feeds.Snapshot
+	fleet   *fleet.Access // nil if the policy names none
 	applied time.Time
 }
 
@@ -70,7 +72,11 @@ func (a *Agent) resolve(p *policy.Policy, text []byte) (*edition, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &edition{text: text, policy: p, lists: lists}, nil
+	access, err := readFleetAccess(p)
+	if err != nil {
+		return nil, err
+	}
+	return &edition{text: text, policy: p, lists: lists, fleet: access}, nil
 }
 
 // ResolveLists reads a policy's lists. A list that cannot be read makes the policy invalid.

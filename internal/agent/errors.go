@@ -42,6 +42,8 @@ const (
 	concernSeed
 	concernLockout
 	concernReplies
+	concernFleet
+	concernWithheld
 	concerns // how many there are
 )
 

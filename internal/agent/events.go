@@ -34,6 +34,7 @@ func (a *Agent) logEvents(events *maps.EventReader) error {
 		if err != nil {
 			return err
 		}
+		a.offerToFleet(event)
 		if message, isBan := banMessages[event.Kind]; isBan {
 			a.log.Info(message,
 				"address", event.Remote.Addr().String(), "rule", event.Rule, "for", policy.FormatDuration(event.BanFor))

@@ -29,7 +29,7 @@ func (a *Agent) openLedger() (err error) {
 		return nil
 	}
 	if err = a.openStore(); err == nil {
-		a.ledger, err = bans.Open(a.store, a.state, bans.SystemClock())
+		a.ledger, err = bans.Open(a.store, forgivingKernel{a.state, a}, bans.SystemClock())
 	}
 	if err != nil {
 		err = fmt.Errorf("bans cannot be made or restored: %w", err)

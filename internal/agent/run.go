@@ -38,6 +38,7 @@ func (a *Agent) Run(ctx context.Context) error {
 
 func (a *Agent) upkeep() {
 	a.keepLedger()
+	a.keepFleet()
 	a.watchReplies()
 }
 

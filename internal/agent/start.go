@@ -35,6 +35,7 @@ func Start(ctx context.Context, cfg Config) (*Agent, error) {
 	a.logHowToEnforce()
 	a.countBans()
 	a.publish()
+	_ = a.inTurn(func() error { a.keepFleet(); return nil }) // a turn, since the fleet starts to take its own
 	a.followEvents()
 	a.serve()
 	return a, nil

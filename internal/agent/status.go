@@ -62,6 +62,7 @@ func (a *Agent) Status() (client.Status, error) {
 			Packets: c.Packets, Bytes: c.Bytes,
 		}
 	}
+	a.addFleetStatus(&status)
 	if v.reloads.LastError != "" {
 		status.Warnings = append(status.Warnings, "the last reload changed nothing: "+v.reloads.LastError)
 	}

@@ -31,6 +31,7 @@ func (a *Agent) stop(message string, leave func() error) error {
 // release lets go of all that Start has taken so far. The socket goes last: once it is gone, all else is free.
 func (a *Agent) release() {
 	a.revert.Stop()
+	a.leaveFleet()
 	a.feeds.Close()
 	a.tally.close()
 	if a.events != nil {

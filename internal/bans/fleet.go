@@ -15,8 +15,8 @@ import (
 const SameMoment = 500 * time.Millisecond
 
 // Adopt brings this node into line with records of the fleet, whose times are by this node's wall clock. It leaves
-// the node's own operator's bans alone. Adopting a record again changes nothing.
-func (l *Ledger) Adopt(records []store.FleetBan) error {
+// the node's own operator's bans alone. Unless it fails, it returns the records that made a difference.
+func (l *Ledger) Adopt(records []store.FleetBan) (adopted []store.FleetBan, err error) {
 	now := l.begin()
 	var lift, ban store.Change
 	var automatic []store.FleetBan
@@ -28,14 +28,15 @@ func (l *Ledger) Adopt(records []store.FleetBan) error {
 		want := operatorBan(r)
 		i := slices.IndexFunc(l.bans[r.Prefix], want.SameOwner)
 		switch holds := !r.Lifted && remaining(want, now.wall) > 0; {
-		case !holds && i >= 0:
-			lift.Delete.Bans = append(lift.Delete.Bans, want)
+		case !holds && i >= 0 && (r.Lifted || !sameTerms(l.bans[r.Prefix][i], want)):
+			lift.Delete.Bans, adopted = append(lift.Delete.Bans, want), append(adopted, r)
 		case holds && (i < 0 || !sameTerms(l.bans[r.Prefix][i], want)):
-			ban.Put.Bans = append(ban.Put.Bans, want)
+			ban.Put.Bans, adopted = append(ban.Put.Bans, want), append(adopted, r)
 		}
 	}
+	automatic, err = l.adoptAutoBans(automatic, now.wall)
 	// Apart, so that a full table holds up no unban.
-	return errors.Join(l.commit(lift, now), l.commit(ban, now), l.adoptAutoBans(automatic, now.wall))
+	return append(adopted, automatic...), errors.Join(err, l.commit(lift, now), l.commit(ban, now))
 }
 
 func operatorBan(r store.FleetBan) store.Ban {
@@ -46,9 +47,9 @@ func sameTerms(a, b store.Ban) bool {
 	return a.Reason == b.Reason && a.End.Sub(b.End).Abs() < SameMoment && a.Created.Sub(b.Created).Abs() < SameMoment
 }
 
-func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) error {
+func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) (adopted []store.FleetBan, err error) {
 	if len(records) == 0 {
-		return nil
+		return nil, nil
 	}
 	enforced := l.enforcedAutoBans(now)
 	var forget []netip.Prefix
@@ -58,9 +59,10 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) error {
 		switch {
 		case r.Lifted:
 			if held && have.Start.Sub(r.Start) <= SameMoment { // a later one was earned anew
-				forget = append(forget, r.Prefix)
+				forget, adopted = append(forget, r.Prefix), append(adopted, r)
 			}
 		case r.End.After(now) && (!held || have.End.Sub(r.End).Abs() >= SameMoment):
+			adopted = append(adopted, r)
 			restore = append(restore, maps.AutoBan{
 				Source: r.Prefix, Rule: r.Owner, Level: r.Level, Age: max(0, now.Sub(r.Start)), Remaining: r.End.Sub(now),
 			})
@@ -68,13 +70,13 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) error {
 	}
 	if len(forget) > 0 {
 		if err := l.kernel.Forget(forget...); err != nil {
-			return fmt.Errorf("lift %d automatic bans: %w", len(forget), err)
+			return nil, fmt.Errorf("lift %d automatic bans: %w", len(forget), err)
 		}
 	}
 	if err := l.kernel.RestoreAutoBans(restore); err != nil {
-		return fmt.Errorf("place %d automatic bans: %w", len(restore), err)
+		return nil, fmt.Errorf("place %d automatic bans: %w", len(restore), err)
 	}
-	return nil
+	return adopted, nil
 }
 
 // Picker returns the test by which Unban would pick a ban of the fleet, whether or not it is in force here.

@@ -1,0 +1,114 @@
+package fleet
+
+import (
+	"maps"
+	"time"
+)
+
+// setClock takes a reading of the server's clock. The first one dates the drafts.
+func (r *Replica) setClock(server, asked, answered time.Time) {
+	r.mu.Lock()
+	defer r.unlock()
+	first := !r.clock.known()
+	r.clock.set(server, asked, answered)
+	if first {
+		r.appliedOffset = r.offset()
+		for id, ban := range r.records {
+			if ban.Draft {
+				r.records[id], r.unsaved[id] = stamped(ban, r.appliedOffset), struct{}{}
+			}
+		}
+	}
+	if first || r.stepped() {
+		signal(r.changed)
+	}
+}
+
+// receive merges records that Redis holds. Where the replica knows better, Redis is told.
+func (r *Replica) receive(theirs []record) {
+	r.mu.Lock()
+	defer r.unlock()
+	r.merge(theirs)
+}
+
+// receiveAll is receive for all that Redis holds. It is sent whatever it lacks.
+func (r *Replica) receiveAll(theirs []record) {
+	r.mu.Lock()
+	defer r.unlock()
+	r.prune()
+	for id := range r.records {
+		r.send(id)
+	}
+	r.merge(theirs)
+}
+
+func (r *Replica) merge(theirs []record) {
+	now := r.clock.now()
+	for _, their := range theirs {
+		id := their.FleetBanID
+		have, known := r.records[id]
+		if !known && their.Keep.Before(now) {
+			continue
+		}
+		next := merged(have, their)
+		if !known {
+			next = their
+		}
+		if next != have {
+			r.records[id], r.unsaved[id], r.unapplied[id] = next, struct{}{}, struct{}{}
+			signal(r.changed)
+		}
+		if next.Version.Equal(their.Version) && next.Keep.Equal(their.Keep) {
+			delete(r.unsent, id)
+			delete(r.unechoed, id)
+		} else {
+			r.send(id)
+		}
+	}
+}
+
+// takeUnsent returns up to most records to offer to Redis.
+func (r *Replica) takeUnsent(most int) []record {
+	r.mu.Lock()
+	defer r.unlock()
+	var batch []record
+	for id := range r.unsent {
+		if len(batch) == most {
+			break
+		}
+		batch = append(batch, r.records[id])
+		delete(r.unsent, id)
+		r.unechoed[id] = struct{}{}
+	}
+	return batch
+}
+
+// resend offers again what has not come back. Redis may have lost it in a failover, or had no room.
+func (r *Replica) resend() {
+	r.mu.Lock()
+	defer r.unlock()
+	maps.Copy(r.unsent, r.unechoed)
+	r.unechoed = idSet{}
+	signal(r.sendable)
+}
+
+// tidy forgets the records that no node needs any more.
+func (r *Replica) tidy() {
+	r.mu.Lock()
+	defer r.unlock()
+	if r.clock.known() {
+		r.prune()
+	}
+}
+
+func (r *Replica) prune() {
+	now := r.clock.now()
+	for id, ban := range r.records {
+		if ban.Keep.Before(now) {
+			delete(r.records, id)
+			delete(r.unsent, id)
+			delete(r.unechoed, id)
+			r.unsaved[id] = struct{}{}
+		}
+	}
+}

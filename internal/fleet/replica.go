@@ -1,0 +1,226 @@
+package fleet
+
+import (
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/bans"
+	"github.com/xdplimit/xdplimit/internal/store"
+)
+
+// Store is what a node needs of *store.Store.
+type Store interface {
+	FleetBans(fleet string) ([]store.FleetBan, error)
+	WriteFleetBans(fleet string, deletions, puts []store.FleetBan) error
+}
+
+type idSet map[recordID]struct{}
+
+// Replica is a node's copy of the fleet's bans and unbans. Its exported methods take and give starts and ends by the
+// node's wall clock; within, they are by the fleet's.
+type Replica struct {
+	fleet       string
+	wall        func() time.Time
+	changed     chan struct{}
+	sendable    chan struct{}
+	unconfirmed atomic.Int64 // the size of unsent and unechoed, which is read without waiting for the disk
+
+	mu      sync.Mutex
+	store   Store // nil once closed
+	clock   clock
+	records map[recordID]record
+
+	unsaved   idSet // differ from the store
+	unapplied idSet // are for Changes to give
+	unsent    idSet // Redis may lack them
+	unechoed  idSet // were sent, but have not come back
+
+	appliedOffset time.Duration // of the clocks, when Changes last gave every record
+}
+
+func openReplica(s Store, fleet string, wall func() time.Time) (*Replica, error) {
+	saved, err := s.FleetBans(fleet)
+	if err != nil {
+		return nil, fmt.Errorf("read the fleet's bans: %w", err)
+	}
+	r := &Replica{
+		fleet: fleet, wall: wall, store: s, changed: make(chan struct{}, 1), sendable: make(chan struct{}, 1),
+		records: make(map[recordID]record, len(saved)),
+		unsaved: idSet{}, unapplied: idSet{}, unsent: idSet{}, unechoed: idSet{},
+	}
+	for _, ban := range saved {
+		r.records[ban.FleetBanID] = ban
+		if ban.Draft {
+			r.unsent[ban.FleetBanID] = struct{}{}
+		}
+	}
+	r.ReapplyAll()
+	return r, nil
+}
+
+func (r *Replica) close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.store = nil
+}
+
+func (r *Replica) unlock() {
+	r.unconfirmed.Store(int64(len(r.unsent) + len(r.unechoed)))
+	r.mu.Unlock()
+}
+
+// offset is how far the fleet's clock is ahead of the node's, as far as that is known.
+func (r *Replica) offset() time.Duration {
+	if !r.clock.known() {
+		return 0
+	}
+	return r.clock.now().Sub(r.wall()).Truncate(time.Microsecond)
+}
+
+// stepped reports whether one of the clocks has jumped since the records were applied.
+func (r *Replica) stepped() bool { return (r.offset() - r.appliedOffset).Abs() > bans.SameMoment }
+
+// Publish tells the fleet of bans that are in force here. When it returns they are on disk, and go out as soon as
+// Redis answers. After an error they go out too, unless the agent stops first.
+func (r *Replica) Publish(made []store.FleetBan) error {
+	r.mu.Lock()
+	defer r.unlock()
+	offset := r.offset()
+	for _, ban := range made {
+		r.propose(ban, offset)
+	}
+	return r.save()
+}
+
+// Lift is Publish for unbans. It lifts the bans that pick accepts, and returns how many had not ended.
+func (r *Replica) Lift(pick func(store.FleetBan) bool) (lifted int, err error) {
+	r.mu.Lock()
+	defer r.unlock()
+	offset, now := r.offset(), r.wall().Truncate(time.Microsecond).UTC()
+	for id, ban := range r.records {
+		if !ban.Draft {
+			ban = moved(ban, -offset)
+		}
+		if ban.Lifted || !pick(ban) {
+			continue
+		}
+		if ban.End.IsZero() || ban.End.After(now) {
+			lifted++
+		}
+		r.propose(record{FleetBanID: id, Lifted: true, Start: now}, offset)
+	}
+	return lifted, r.save()
+}
+
+// Share is Publish for those of the kernel's automatic bans that the fleet does not know of. Call it before Changes.
+// While the fleet's time is in doubt it does nothing, so call it again from time to time.
+func (r *Replica) Share(enforced []store.FleetBan) error {
+	r.mu.Lock()
+	defer r.unlock()
+	if !r.clock.known() || r.stepped() {
+		return nil
+	}
+	offset := r.offset()
+	for _, ban := range enforced {
+		known, isKnown := r.records[ban.FleetBanID]
+		_, unapplied := r.unapplied[ban.FleetBanID]
+		// Once an unban has been applied, any ban that the kernel holds is a new one.
+		if !isKnown || known.Lifted && !unapplied || ban.Start.Add(offset).Sub(known.Start) > bans.SameMoment {
+			r.propose(ban, offset)
+		}
+	}
+	return r.save()
+}
+
+func (r *Replica) propose(draft record, offset time.Duration) {
+	id := draft.FleetBanID
+	draft.Draft, draft.Version, draft.Keep = true, r.records[id].Version, r.records[id].Keep
+	if r.clock.known() {
+		draft = stamped(draft, offset)
+	}
+	r.records[id], r.unsaved[id] = draft, struct{}{}
+	r.send(id)
+}
+
+func (r *Replica) send(id recordID) {
+	delete(r.unechoed, id)
+	r.unsent[id] = struct{}{}
+	signal(r.sendable)
+}
+
+// save writes what the store lacks. What fails is tried again by the next call.
+func (r *Replica) save() error {
+	if r.store == nil || len(r.unsaved) == 0 {
+		return nil
+	}
+	var deletions, puts []record
+	for id := range r.unsaved {
+		if ban, ok := r.records[id]; ok {
+			puts = append(puts, ban)
+		} else {
+			deletions = append(deletions, record{FleetBanID: id})
+		}
+	}
+	if err := r.store.WriteFleetBans(r.fleet, deletions, puts); err != nil {
+		return fmt.Errorf("store the fleet's bans: %w", err)
+	}
+	r.unsaved = idSet{}
+	return nil
+}
+
+// Changed receives when Changes may have something to give.
+func (r *Replica) Changed() <-chan struct{} { return r.changed }
+
+// Changes returns the records that are to be put in force, each once. After a step of either clock, that is all.
+func (r *Replica) Changes() []store.FleetBan {
+	r.mu.Lock()
+	defer r.unlock()
+	if !r.clock.known() {
+		return nil
+	}
+	offset := r.offset()
+	if r.stepped() {
+		r.appliedOffset = offset
+		r.markAllUnapplied()
+	}
+	var changes []record
+	for id := range r.unapplied {
+		if ban, ok := r.records[id]; ok {
+			changes = append(changes, moved(ban, -offset))
+		}
+	}
+	r.unapplied = idSet{}
+	return changes
+}
+
+// Reapply makes the next Changes give these records again, as they then are. It does not signal Changed.
+func (r *Replica) Reapply(again []store.FleetBan) {
+	r.mu.Lock()
+	defer r.unlock()
+	for _, ban := range again {
+		r.unapplied[ban.FleetBanID] = struct{}{}
+	}
+}
+
+// ReapplyAll makes the next Changes give every record, as a new policy needs.
+func (r *Replica) ReapplyAll() {
+	r.mu.Lock()
+	defer r.unlock()
+	r.markAllUnapplied()
+	signal(r.changed)
+}
+
+func (r *Replica) markAllUnapplied() {
+	for id := range r.records {
+		r.unapplied[id] = struct{}{}
+	}
+}
+
+// Save stores the records that have come from other nodes. It is apart from Changes so that a ban is in force first.
+func (r *Replica) Save() error {
+	r.mu.Lock()
+	defer r.unlock()
+	return r.save()
+}

@@ -1,0 +1,20 @@
+package fleet
+
+import (
+	_ "embed"
+
+	"github.com/redis/go-redis/v9"
+)
+
+var (
+	//go:embed join.lua
+	joinSource string
+	//go:embed offer.lua
+	offerSource string
+	//go:embed settle.lua
+	settleSource string
+
+	joinScript   = redis.NewScript(joinSource)
+	offerScript  = redis.NewScript(offerSource)
+	settleScript = redis.NewScript(settleSource)
+)

@@ -1,0 +1,199 @@
+package fleet
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// Meter is the node's own buckets and windows. Its methods are called from one goroutine.
+type Meter interface {
+	// TakeUsage is that of maps.State, with the limits that are in force.
+	TakeUsage() ([]maps.Usage, []maps.LimitState, error)
+	// Charge is that of maps.State. It does nothing if the limits have changed since TakeUsage.
+	Charge([]maps.Usage) error
+}
+
+// hurry is how many times as often a node settles while some key is near its limit.
+const hurry = 4
+
+// settler tells Redis what the node has admitted, and charges the node with what it did not know of.
+//
+// Redis keeps the fleet's bucket or window of each heavy key. A node hears of it only in answer to its own report,
+// and then spends the difference from its own. So a key costs nothing on nodes that it does not visit, or that
+// refuse it; and what is lost, or a node's restart, can never make a key pay twice.
+type settler struct {
+	*Node
+	taken      time.Time // when usage was last taken
+	hurryUntil time.Time
+	holds      map[account]hold
+}
+
+// An account is one key of one shared limit.
+type account struct {
+	limit string // its name
+	key   maps.UsageKey
+}
+
+// A hold keeps a window shut until the fleet's overshoot is paid off, since a window cannot go into debt.
+type hold struct{ renew, until time.Time }
+
+func (n *Node) settle(ctx context.Context) {
+	s := settler{Node: n, taken: time.Now(), holds: map[account]hold{}}
+	for pause(ctx, time.Until(s.taken.Add(s.interval()))) {
+		n.breaker.report(ctx, settling, s.round(ctx))
+	}
+}
+
+func (s *settler) interval() time.Duration {
+	if s.taken.Before(s.hurryUntil) {
+		return s.cfg.Access.Sync / hurry
+	}
+	return s.cfg.Access.Sync
+}
+
+// lag is how old the spending in a report may be.
+func (s *settler) lag() time.Duration { return s.cfg.Access.Sync * 11 / 10 }
+
+func (s *settler) round(ctx context.Context) error {
+	usage, states, err := s.cfg.Meter.TakeUsage()
+	late := max(0, time.Since(s.taken)-s.lag())
+	s.taken = time.Now()
+	if err != nil {
+		return fmt.Errorf("read the shared limits: %w", err)
+	}
+	limits, pardoned := sharedLimits(states, usage), sharedLimits(states, s.pardons.take())
+	// What is spent during an outage is never reported: each node had the whole limit, and the sum would be a debt
+	// that nobody has earned.
+	if s.breaker.isOpen() || len(limits) == 0 {
+		clear(s.holds)
+		return nil
+	}
+	if s.breaker.failing(settling) {
+		clear(s.holds)
+		return s.probe(ctx)
+	}
+	if err := s.forgive(ctx, pardoned); err != nil {
+		return err
+	}
+	for _, l := range limits {
+		for batch := range slices.Chunk(l.usage, batchSize) {
+			balances, err := s.report(ctx, l, batch, late)
+			if err != nil {
+				return err
+			}
+			if err := s.charge(s.differences(l, batch, balances)); err != nil {
+				return err
+			}
+		}
+	}
+	return s.charge(s.renewHolds(limits))
+}
+
+func (s *settler) charge(charges []maps.Usage) error {
+	if len(charges) == 0 {
+		return nil
+	}
+	if err := s.cfg.Meter.Charge(charges); err != nil {
+		return fmt.Errorf("charge what other nodes have admitted: %w", err)
+	}
+	return nil
+}
+
+// probe settles nothing, in an account of its own, to learn whether settling works again.
+func (s *settler) probe(ctx context.Context) error {
+	idle := sharedLimit{name: "probe", Limit: policy.Limit{Rate: policy.Rate{Count: 1, Period: time.Second}}}
+	_, err := s.report(ctx, &idle, make([]maps.Usage, 1), 0)
+	return err
+}
+
+// A balance is the fleet's account of one key.
+type balance struct {
+	owed    uint64 // what the bucket lacks of being full; more than its size is a debt
+	counted uint64 // in the window
+}
+
+// report takes late to be time for which the agent could not report. What the rate allowed in it is not reported.
+func (s *settler) report(
+	ctx context.Context, l *sharedLimit, usage []maps.Usage, late time.Duration,
+) ([]balance, error) {
+	milliseconds := func(seconds float64) string { return strconv.FormatFloat(1e3*seconds, 'g', -1, 64) }
+	args := []string{
+		strconv.Itoa(s.cfg.Sources), milliseconds(s.lag().Seconds()),
+		milliseconds(1 / l.perSecond()), milliseconds(l.Rate.Period.Seconds() / 4),
+	}
+	for _, u := range usage {
+		args = append(args, member(u.Key), strconv.FormatUint(u.Spent-min(u.Spent, l.allowedIn(late)), 10))
+	}
+	numbers, err := s.run(ctx, settleScript, s.keysOf(l), args).Uint64Slice()
+	if err == nil && len(numbers) != 2*len(usage) {
+		err = fmt.Errorf("got %d numbers for %d keys", len(numbers), len(usage))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("settle the shared limits: %w", err)
+	}
+	balances := make([]balance, len(usage))
+	for i := range balances {
+		balances[i] = balance{owed: numbers[2*i], counted: numbers[2*i+1]}
+	}
+	return balances, nil
+}
+
+// keysOf returns the keys that settle.lua takes.
+func (s *settler) keysOf(l *sharedLimit) []string {
+	keys := []string{s.key("limit:" + l.name)}
+	if l.isWindow() {
+		for quarter := range 6 {
+			keys = append(keys, fmt.Sprintf("%s:%d", keys[0], quarter))
+		}
+	}
+	return keys
+}
+
+func member(key maps.UsageKey) string {
+	text, _ := key.MarshalText() // a struct of fixed size always can be
+	return string(text)
+}
+
+// differences returns the charges that bring the node's keys up to the fleet's.
+func (s *settler) differences(l *sharedLimit, usage []maps.Usage, balances []balance) []maps.Usage {
+	var charges []maps.Usage
+	for i, u := range usage {
+		b := balances[i]
+		paidOff := s.taken.Add(l.timeFor(b.owed - min(b.owed, l.Burst)))
+		if max(b.owed, b.counted) > l.Burst/2 {
+			s.hurryUntil = later(s.hurryUntil, paidOff.Add(l.timeFor(l.Burst)).Add(s.lag()))
+		}
+		target := b.owed
+		if l.isWindow() {
+			target = l.windowTarget(b, s.lag())
+			if paidOff.Sub(s.taken) > l.Rate.Period && len(s.holds) < s.cfg.Sources {
+				s.holds[account{l.name, u.Key}] = hold{until: paidOff}
+			}
+		}
+		if target > u.Used {
+			charges = append(charges, l.charge(u.Key, target-u.Used))
+		}
+	}
+	return charges
+}
+
+// renewHolds fills the held windows anew, before the last filling slides out of them.
+func (s *settler) renewHolds(limits map[string]*sharedLimit) []maps.Usage {
+	var charges []maps.Usage
+	for a, h := range s.holds {
+		switch l := limits[a.limit]; {
+		case l == nil || h.until.Sub(s.taken) < l.Rate.Period:
+			delete(s.holds, a)
+		case !s.taken.Before(h.renew):
+			charges = append(charges, l.charge(a.key, l.Burst))
+			s.holds[a] = hold{renew: s.taken.Add(l.Rate.Period / 3), until: h.until}
+		}
+	}
+	return charges
+}
