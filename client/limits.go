@@ -4,11 +4,12 @@ import "context"
 
 // Limit is one limit of a rule.
 type Limit struct {
-	Rule       string `json:"rule"`
-	Number     int    `json:"number"`     // its place in the rule, from 1
-	Configured string `json:"configured"` // as the policy has it
-	Effective  string `json:"effective"`  // as the kernel applies it
-	Overridden bool   `json:"overridden"` // by SetLimit
+	Rule       string  `json:"rule"`
+	Number     int     `json:"number"`     // its place in the rule, from 1
+	Configured string  `json:"configured"` // as the policy has it
+	Effective  string  `json:"effective"`  // as the kernel applies it, at a Scale of 1
+	Overridden bool    `json:"overridden"` // by SetLimit
+	Scale      float64 `json:"scale"`      // below 1 during a warm-up or an adaptive cut
 }
 
 // SetLimitRequest gives a limit a new rate.

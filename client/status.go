@@ -24,6 +24,9 @@ type Status struct {
 	Counters   []Counter   `json:"counters"`
 	Fleet      *Fleet      `json:"fleet,omitempty"` // nil if the policy names none
 
+	Adaptive []AdaptiveRule `json:"adaptive"`
+	Guard    Guard          `json:"guard,omitzero"`
+
 	// RepliesUnseen means that replies may leave by an interface that the filter does not watch.
 	RepliesUnseen bool `json:"replies_unseen"`
 	// Warnings holds what the operator should know: a line each, with the cure.

@@ -67,9 +67,9 @@ func (s Signal) String() string {
 	return strings.Join(strings.Fields(s.Query), " ") + " at " + Source{URL: s.URL}.String()
 }
 
-// Format writes a value of the signal, such as its target.
-func (s Signal) Format(value float64) string {
-	if s.Kind != Prometheus {
+// Format writes a value of such a signal.
+func (k SignalKind) Format(value float64) string {
+	if k != Prometheus {
 		return FormatShare(value)
 	}
 	return strconv.FormatFloat(value, 'g', 6, 64)
@@ -263,7 +263,7 @@ func (r Rule) describeSteering() (lines []string) {
 			FormatDuration(r.WarmUp), FormatShare(r.WarmUpFrom())))
 	}
 	if a := r.Adapt; a != nil {
-		over := each(a.Signals, func(s Signal) string { return s.String() + " is over " + s.Format(s.Target) })
+		over := each(a.Signals, func(s Signal) string { return s.String() + " is over " + s.Kind.Format(s.Target) })
 		lines = append(lines, fmt.Sprintf("Cuts its rates to as little as %s while %s (%s, every %s).",
 			FormatShare(a.Min), join(over, "or"), strings.ToUpper(string(a.Controller)), FormatDuration(a.Every)))
 		if a.GuardAfter > 0 {

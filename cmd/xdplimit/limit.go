@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/policy"
 )
 
 func newLimit(e *env) *cobra.Command {
@@ -62,6 +63,9 @@ func describeLimits(p *page, limits []client.Limit) {
 	p.row("RULE", "LIMIT", "IN FORCE")
 	for _, limit := range limits {
 		inForce := limit.Effective
+		if limit.Scale < 1 {
+			inForce = policy.FormatShare(limit.Scale) + " of " + inForce
+		}
 		if limit.Overridden {
 			inForce += " (set by hand; the policy has " + limit.Configured + ")"
 		}

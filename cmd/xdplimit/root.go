@@ -27,7 +27,7 @@ func newRoot(e *env) *cobra.Command {
 	e.setting(flags, &e.pinDir, "pin-dir", "/sys/fs/bpf/xdplimit", "`folder` on bpffs that keeps the filter in force")
 	e.setting(flags, &e.stateDir, "state-dir", "/var/lib/xdplimit", "`folder` for bans and copies of feeds")
 
-	addGroup(root, "Run the filter:", newRun(e), newReload(e), newConfirm(e), newLimit(e), newDetach(e))
+	addGroup(root, "Run the filter:", newRun(e), newReload(e), newConfirm(e), newLimit(e), newGuard(e), newDetach(e))
 	addGroup(root, "Deal with sources:", newBan(e), newUnban(e), newAllow(e))
 	addGroup(root, "See what it does:", newStatus(e), newBans(e), newFlows(e))
 	addGroup(root, "Before you start:", newDemo(e), newDoctor(e), newCheck(e))

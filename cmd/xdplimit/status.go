@@ -55,11 +55,15 @@ func describeStatus(p *page, status client.Status) {
 	p.linef("Bans: %d by operators, %d automatic, %d observed. Timed allowances: %d.",
 		status.Bans.Operator, status.Bans.Automatic, status.Bans.Observed, status.Bans.Allowances)
 	describeFleet(p, status.Fleet)
+	if status.Guard.On() {
+		describeGuard(p, status.Guard)
+	}
 	interfaceTable.print(p, status.Interfaces)
 	if len(status.Limits) > 0 {
 		p.row()
 		describeLimits(p, status.Limits)
 	}
+	adaptiveTable.print(p, status.Adaptive)
 	listTable.print(p, status.Lists)
 	counterTable.print(p, status.Counters)
 	p.labelled("Gap", status.Gaps)

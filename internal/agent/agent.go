@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/adaptive"
 	"github.com/xdplimit/xdplimit/internal/bans"
 	"github.com/xdplimit/xdplimit/internal/feeds"
 	"github.com/xdplimit/xdplimit/internal/store"
@@ -66,6 +67,7 @@ type Agent struct {
 	turn        chan struct{}
 	state       *maps.State
 	datapath    *maps.Datapath
+	governor    *adaptive.Governor
 	store       *store.Store // nil while it cannot be created
 	ledger      *bans.Ledger // nil while the store cannot be put in force
 	ledgerTries int

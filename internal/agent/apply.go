@@ -31,6 +31,14 @@ func (a *Agent) settle() {
 
 // commit makes next the current edition, if swap succeeds in putting its programs in place.
 func (a *Agent) commit(next *edition, swap func(*edition, *maps.Datapath) error) error {
+	if err := a.changeLimits(func() error { return a.replaceDatapath(next, swap) }); err != nil {
+		return err
+	}
+	a.refitGuard(false)
+	return nil
+}
+
+func (a *Agent) replaceDatapath(next *edition, swap func(*edition, *maps.Datapath) error) error {
 	defer a.untidy.Store(true)
 	datapath, err := a.state.Prepare(next.policy, next.lists.Sets())
 	if err != nil {

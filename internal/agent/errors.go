@@ -44,6 +44,8 @@ const (
 	concernReplies
 	concernFleet
 	concernWithheld
+	concernSteering
+	concernGuard
 	concerns // how many there are
 )
 

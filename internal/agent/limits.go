@@ -25,7 +25,7 @@ func (a *Agent) SetLimit(request client.SetLimitRequest) ([]client.Limit, error)
 		if err != nil {
 			return nil, err
 		}
-		if err := a.state.SetLimit(request.Rule, number, limit); err != nil {
+		if err := a.changeLimits(func() error { return a.state.SetLimit(request.Rule, number, limit) }); err != nil {
 			return nil, err
 		}
 		a.log.Info("limit set", "rule", request.Rule, "number", number, "limit", limit.String())
@@ -40,7 +40,7 @@ func (a *Agent) ResetLimits(request client.ResetLimitsRequest) ([]client.Limit, 
 		if _, err := a.limitsOf(request.Rule); err != nil {
 			return nil, err
 		}
-		if err := a.state.ResetLimits(request.Rule); err != nil {
+		if err := a.changeLimits(func() error { return a.state.ResetLimits(request.Rule) }); err != nil {
 			return nil, err
 		}
 		a.log.Info("limits reset", "rule", request.Rule)
@@ -67,7 +67,7 @@ func describeLimits(limits []maps.LimitState) []client.Limit {
 	described := make([]client.Limit, len(limits))
 	for i, l := range limits {
 		described[i] = client.Limit{
-			Rule: l.Rule, Number: l.Number, Overridden: l.Overridden,
+			Rule: l.Rule, Number: l.Number, Overridden: l.Overridden, Scale: l.Scale,
 			Configured: l.Configured.String(), Effective: l.Effective.String(),
 		}
 	}

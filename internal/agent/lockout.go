@@ -17,6 +17,9 @@ func (a *Agent) reachable() lockout.Host {
 func (a *Agent) checkLockout(next *edition) error {
 	host := a.reachable()
 	if a.current != nil {
+		if err := a.checkGuardOf(next, host); err != nil {
+			return err
+		}
 		host.Sessions = slices.DeleteFunc(host.Sessions, func(session lockout.Session) bool {
 			alone := lockout.Host{Sessions: []lockout.Session{session}}
 			return alone.CheckPolicy(a.current.policy, a.current.lists.Sets()) != nil

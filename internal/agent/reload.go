@@ -17,6 +17,9 @@ func (a *Agent) Reload(request client.ReloadRequest) (client.Policy, error) {
 		if err := a.countReload(a.reload(request)); err != nil {
 			return client.Policy{}, err
 		}
+		if request.Force {
+			a.refitGuard(true)
+		}
 		a.logPolicy("policy reloaded", "force", request.Force, "revert_after", request.RevertAfter.String())
 		a.logHowToEnforce()
 		return a.describePolicy(), nil

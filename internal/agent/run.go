@@ -29,6 +29,8 @@ func (a *Agent) Run(ctx context.Context) error {
 			chore = a.refreshLists
 		case <-a.revert.C:
 			chore = a.revertIfDue
+		case <-a.governor.Due():
+			chore = a.steer
 		case <-ticker.C:
 			chore = a.upkeep
 		}
@@ -37,6 +39,7 @@ func (a *Agent) Run(ctx context.Context) error {
 }
 
 func (a *Agent) upkeep() {
+	a.steer()
 	a.keepLedger()
 	a.keepFleet()
 	a.watchReplies()

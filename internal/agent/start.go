@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/xdplimit/xdplimit/internal/adaptive"
 	"github.com/xdplimit/xdplimit/internal/feeds"
 	"github.com/xdplimit/xdplimit/loader"
 	"github.com/xdplimit/xdplimit/maps"
@@ -60,6 +61,7 @@ func (a *Agent) start(ctx context.Context) (err error) {
 	if a.state, err = maps.Open(a.loader.StateDir()); err != nil {
 		return err
 	}
+	a.governor = adaptive.New(a.state, a.log)
 	return a.resume()
 }
 

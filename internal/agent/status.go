@@ -17,6 +17,9 @@ type view struct {
 	policy        client.Policy
 	reloads       client.Reloads
 	limits        []maps.LimitState
+	adaptive      []client.AdaptiveRule
+	unread        []string // warnings of signals, which the governor logs itself
+	guard         client.Guard
 	gapsSeen      uint64
 	repliesUnseen bool
 	warnings      []string
@@ -28,6 +31,8 @@ func (a *Agent) publish() {
 		policy: a.describePolicy(), reloads: a.reloads, limits: a.state.Limits(),
 		gapsSeen: a.gaps.count(a.loader.Status()), repliesUnseen: a.replies.blind,
 	}
+	next.guard = a.governor.Guard()
+	next.adaptive, next.unread = a.governor.Status()
 	for _, trouble := range a.troubles {
 		if trouble != nil {
 			next.warnings = append(next.warnings, oneLine(trouble))
@@ -63,6 +68,7 @@ func (a *Agent) Status() (client.Status, error) {
 		}
 	}
 	a.addFleetStatus(&status)
+	status.Adaptive, status.Guard, status.Warnings = v.adaptive, v.guard, append(status.Warnings, v.unread...)
 	if v.reloads.LastError != "" {
 		status.Warnings = append(status.Warnings, "the last reload changed nothing: "+v.reloads.LastError)
 	}

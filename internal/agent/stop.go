@@ -41,6 +41,7 @@ func (a *Agent) release() {
 		a.datapath.Close()
 	}
 	if a.state != nil {
+		a.governor.Close()
 		a.state.Close()
 	}
 	if a.store != nil {

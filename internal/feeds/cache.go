@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/xdplimit/xdplimit/internal/discreet"
 	"github.com/xdplimit/xdplimit/policy"
 )
 
@@ -62,7 +63,7 @@ func readCopy(path, name string) (*download, time.Time, error) {
 	if err != nil {
 		return nil, time.Time{}, err
 	}
-	body := bufio.NewReaderSize(f, maxHeaderBytes)
+	body := bufio.NewReaderSize(f, discreet.MaxHeaderBytes)
 	line, _ := body.ReadSlice('\n') // a part of the line is no JSON
 	var v validators
 	if json.Unmarshal(line, &v) != nil {

@@ -209,7 +209,7 @@ func TestRedirectsCarryNoSecretsAndKeepTLS(t *testing.T) {
 		t.Errorf("an unknown certificate: got %q", got)
 	}
 	f.fetcher.client.Transport = secure.Client().Transport
-	if got := f.Fetch(t.Context(), s).Sources()[0].Error; !strings.Contains(got, errDowngrade.Error()) {
+	if got := f.Fetch(t.Context(), s).Sources()[0].Error; !strings.Contains(got, "redirects from https to plain http") {
 		t.Errorf("a redirect to http: got %q", got)
 	}
 }

@@ -50,6 +50,7 @@ func (source Source) Collect(out chan<- prometheus.Metric) {
 	s.add(buildInfo, 1, status.Version)
 	s.addAttachment(status)
 	s.addPolicy(status)
+	s.addAdaptive(status)
 	s.addFleet(status.Fleet)
 	s.add(activeBans, float64(status.Bans.Operator), "operator")
 	s.add(activeBans, float64(status.Bans.Automatic), "automatic")

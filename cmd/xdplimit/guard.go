@@ -1,0 +1,88 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+func newGuard(e *env) *cobra.Command {
+	cmd := parent("guard", "Stop new connections on every rule that is not essential")
+	cmd.AddCommand(newGuardOn(e), newGuardOff(e))
+	return cmd
+}
+
+func newGuardOn(e *env) *cobra.Command {
+	var request client.GuardRequest
+	cmd := e.reporting(&cobra.Command{
+		Use:   "on",
+		Short: "Stop new connections, for a time",
+		Long: `Stop new connections on every rule without "essential: true", for a time. Open connections,
+allowed addresses and traffic that matches no rule are spared. It lasts through reloads and restarts.`,
+		Example: "  xdplimit guard on --for 5min",
+		Args:    noArguments,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, _ []string) error {
+			guard, err := agent.GuardOn(ctx, request)
+			if err != nil {
+				return err
+			}
+			return report(e, guard, describeGuard)
+		}),
+	})
+	durationFlag(cmd, &request.For, "for",
+		"how long: a `time` such as 90s or 1h (default "+policy.FormatDuration(client.DefaultGuardTerm)+")")
+	forceFlag(cmd, &request.Force)
+	return cmd
+}
+
+func newGuardOff(e *env) *cobra.Command {
+	return e.reporting(&cobra.Command{
+		Use:   "off",
+		Short: "End the guard, and any automatic one",
+		Args:  noArguments,
+		RunE: e.agentAction(func(ctx context.Context, agent *client.Client, _ []string) error {
+			guard, err := agent.GuardOff(ctx)
+			if err != nil {
+				return err
+			}
+			return report(e, guard, describeGuard)
+		}),
+	})
+}
+
+func describeGuard(p *page, guard client.Guard) {
+	if !guard.On() {
+		p.linef("Guard is off.")
+		return
+	}
+	p.linef("Guard is on until %s: no new connections on %s (%s).",
+		moment(guard.Until), count(len(guard.Rules), "rule", "rules"), strings.Join(guard.Rules, ", "))
+}
+
+var adaptiveTable = table[client.AdaptiveRule]{
+	header: []string{"RULE", "STATE", "RATES", "SIGNALS"},
+	cells: func(rule client.AdaptiveRule) []string {
+		state := string(rule.State)
+		if rule.Guard != client.GuardOpen {
+			state += ", guard " + string(rule.Guard)
+		}
+		signals := make([]string, len(rule.Signals))
+		for i, signal := range rule.Signals {
+			signals[i] = describeSignal(signal)
+		}
+		return []string{rule.Rule, state, policy.FormatShare(rule.Scale), strings.Join(signals, "; ")}
+	},
+}
+
+func describeSignal(signal client.Signal) string {
+	format, value := policy.SignalKind(signal.Kind).Format, "no reading"
+	if signal.Value != nil {
+		value = format(*signal.Value)
+	}
+	return fmt.Sprintf("%s: %s, target %s", signal.Kind, value, format(signal.Target))
+}

@@ -1,0 +1,70 @@
+package adaptive
+
+import (
+	"slices"
+	"time"
+
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// A ramp takes one limit from a share of its rate to all of it, in a straight line. The zero ramp is over.
+type ramp struct {
+	from  float64
+	start time.Time
+}
+
+func (r ramp) at(now time.Time, length time.Duration) float64 {
+	elapsed := now.Sub(r.start)
+	if elapsed >= length {
+		return 1
+	}
+	return r.from + (1-r.from)*elapsed.Seconds()/length.Seconds()
+}
+
+// A rampedLimit is a limit as the policy or the operator has set it, and how far it has warmed up.
+type rampedLimit struct {
+	policy.Limit
+	ramp ramp
+}
+
+// planRamps gives a rule's limits their ramps. Before is empty for a new rule.
+func planRamps(rule policy.Rule, limits []policy.Limit, before []rampedLimit, now time.Time) []rampedLimit {
+	planned := make([]rampedLimit, len(limits))
+	for i, old := range pair(limits, before) {
+		next := &planned[i]
+		next.Limit = limits[i]
+		switch {
+		case rule.WarmUp == 0 || !next.HasRate():
+		case len(before) == 0:
+			next.ramp = ramp{rule.WarmUpFrom(), now}
+		case old == nil: // one more limit only tightens the rule
+		case perSecond(old.Limit) == perSecond(next.Limit):
+			next.ramp = old.ramp
+		default:
+			if reached := old.ramp.at(now, rule.WarmUp) * perSecond(old.Limit) / perSecond(next.Limit); reached < 1 {
+				next.ramp = ramp{reached, now}
+			}
+		}
+	}
+	return planned
+}
+
+// pair finds what each limit was before, or nil. Order does not matter: those with the same rate pair up first.
+func pair(limits []policy.Limit, before []rampedLimit) []*rampedLimit {
+	paired := make([]*rampedLimit, len(limits))
+	for _, anyRate := range []bool{false, true} {
+		for i, limit := range limits {
+			for j := range before {
+				old := &before[j]
+				alike := old.Counts == limit.Counts && old.Per == limit.Per && old.Observe == limit.Observe &&
+					(anyRate || old.Rate == limit.Rate)
+				if alike && paired[i] == nil && !slices.Contains(paired, old) {
+					paired[i] = old
+				}
+			}
+		}
+	}
+	return paired
+}
+
+func perSecond(l policy.Limit) float64 { return float64(l.Rate.Count) / l.Rate.Period.Seconds() }

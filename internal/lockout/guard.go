@@ -1,0 +1,27 @@
+package lockout
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// CheckGuard refuses to guard the named rule if the user of a session could then not connect again.
+// The session itself would be spared, as every open connection is.
+func (h Host) CheckGuard(rule string, p *policy.Policy, sets []*addrset.Set) error {
+	if p.Mode == policy.Observe {
+		return nil
+	}
+	lists := resolved{p, sets}
+	for _, session := range h.Sessions {
+		i := slices.IndexFunc(p.Rules, func(r policy.Rule) bool { return lists.matches(r.Match, session) })
+		if i < 0 || p.Rules[i].Name != rule || !p.Rules[i].Guardable() || lists.hold(session.Remote.Addr(), p.Allow) {
+			continue
+		}
+		return fmt.Errorf(`guard on rule %q would keep %s from being opened again; give the rule "essential: true", `+
+			"add %s to allow, or %w", rule, session, session.Remote.Addr(), ErrLockout)
+	}
+	return nil
+}
