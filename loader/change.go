@@ -67,6 +67,9 @@ func (c *change) run() error {
 	if err := c.dropDetached(); err != nil {
 		return err
 	}
+	if err := c.swapBeforeChangingMode(); err != nil {
+		return err
+	}
 	for _, dev := range c.plan.egress.sorted() {
 		if err := c.settle(dev, c.attachEgress(dev), c.blind); err != nil {
 			return err
@@ -77,7 +80,24 @@ func (c *change) run() error {
 			return err
 		}
 	}
-	return c.swapAll()
+	return c.swapAll(c.keep)
+}
+
+// swapBeforeChangingMode is the exception to that order. An interface that changes its mode has two
+// ingress programs for a while, and a packet must pass both. New programs may have new tables, so
+// whichever did not share the egress program's would drop replies.
+func (c *change) swapBeforeChangingMode() error {
+	inUse, changesMode := map[place]bool{}, false
+	for at := range c.attached {
+		if c.plan.all[at.index] != nil {
+			inUse[at] = true
+			changesMode = changesMode || at.point != tcEgress && !slices.Contains(c.mode.points(), at.point)
+		}
+	}
+	if !changesMode {
+		return nil
+	}
+	return c.swapAll(inUse)
 }
 
 // settle decides whether an interface's failure ends the change, and otherwise records it.
@@ -217,9 +237,9 @@ func (c *change) detach(at place) error {
 }
 
 // swapAll loads every program before the first swap, so that old and new run side by side only briefly.
-func (c *change) swapAll() error {
+func (c *change) swapAll(places map[place]bool) error {
 	wanted := map[place]program{}
-	for at := range c.keep {
+	for at := range places {
 		prog, err := c.next.get(at.point.hook(c.plan.all[at.index].framing))
 		if err != nil {
 			return err
@@ -238,7 +258,7 @@ func (c *change) swapAll() error {
 			if at.point != p {
 				continue
 			}
-			if err := c.settle(c.plan.all[at.index], c.swap(c.attached[at], prog), record); err != nil {
+			if err := c.settle(c.plan.all[at.index], c.swap(at, prog), record); err != nil {
 				return err
 			}
 		}
@@ -246,16 +266,22 @@ func (c *change) swapAll() error {
 	return nil
 }
 
-func (c *change) swap(a *attachment, prog program) error {
-	old := a.program
+func (c *change) swap(at place, prog program) error {
+	old := c.attached[at].program
 	if old == prog.id {
 		return nil
 	}
-	if err := a.run(prog); err != nil {
+	if err := c.attached[at].run(prog); err != nil {
 		return fmt.Errorf("swap the program: %w", err)
 	}
 	c.attachedAnew = true
-	c.undo = append(c.undo, func() error { return c.pins.withProgram(old, a.run) })
+	c.undo = append(c.undo, func() error {
+		// A later step may have detached this place, and its undo attached it anew, or failed to.
+		if a := c.attached[at]; a != nil {
+			return c.pins.withProgram(old, a.run)
+		}
+		return nil
+	})
 	return nil
 }
 
