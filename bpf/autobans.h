@@ -29,7 +29,7 @@ _Static_assert(sizeof(struct auto_ban) <= sizeof(struct quarters), "must fit a c
 
 static __always_inline __u64 ban_tag(const struct packet *p, const union address masks[2], __u64 salt)
 {
-	return tag_of(hash_prefix(&p->tuple.remote, mask_for(masks, p)) + salt, 0);
+	return tag_of(hash_prefix(&p->tuple.remote, masks, p->tuple.ipv6) + salt, 0);
 }
 
 static __always_inline struct slot *record_of(struct table t, __u64 tag, __u64 now)

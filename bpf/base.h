@@ -62,6 +62,17 @@ static __always_inline void *array_at(void *array, __u32 index)
 	return bpf_map_lookup_elem(array, &index);
 }
 
+// Declares a variable that the agent replaces with a pinned map, of any size. Unlike a lookup in that map, its
+// address is a constant.
+#define PINNED(type, name) type name SEC(".data." #name)
+
+// The address of such a variable, for indexing past what the compiler takes for its end.
+static __always_inline void *unbounded(void *address)
+{
+	asm volatile("" : "+r"(address));
+	return address;
+}
+
 // An array that the agent sizes before the load, and may map into its memory.
 #define ARRAY(name, value_type)                    \
 	struct {                                   \

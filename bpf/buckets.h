@@ -36,7 +36,7 @@ static __always_inline __s64 bucket_tokens(__u64 state, struct gauge g)
 {
 	__s64 tokens = g.clock - (state & ~BUCKET_FLAGS);
 
-	return tokens + BUCKET_DEEPEST_DEBT < g.size + BUCKET_DEEPEST_DEBT ? tokens : g.size;
+	return (__u64)(g.size - tokens) < g.size + BUCKET_DEEPEST_DEBT ? tokens : g.size;
 }
 
 // Tokens owed, not time: a flood of newcomers owes one each, however slow the rate. And a source that
@@ -52,28 +52,30 @@ static __always_inline __u64 bucket_weight(__u64 state, struct gauge g)
 
 static __always_inline __s64 bucket_level(const struct slot *slot, __u64 state, struct gauge g)
 {
-	return is_current(READ_ONCE(slot->tag), state) ? bucket_tokens(state, g) : g.size;
+	return likely(is_current(READ_ONCE(slot->tag), state)) ? bucket_tokens(state, g) : g.size;
 }
 
 // Takes `cost` from a bucket that holds `need` or more. No core waits for another, or tries for long.
 static __always_inline bool bucket_charge(struct slot *slot, struct gauge g, __s64 cost, __s64 need, enum charge how)
 {
-#pragma nounroll
-	for (int try = 0; try < 2; try++) {
-		__u64 state = READ_ONCE(slot->state);
-		__s64 tokens = bucket_level(slot, state, g);
+	__u64 state = READ_ONCE(slot->state);
+	__s64 tokens = bucket_level(slot, state, g);
 
-		if (tokens < need && how != CHARGE_FORCE) {
-			if (!(state & BUCKET_REFUSED))
-				slot_replace(slot, state, state | BUCKET_REFUSED);
-			return false;
-		}
-		if (how == CHARGE_PEEK)
-			return true;
-		if (tokens < g.size)
-			break;
-		// A full bucket has lost what overflowed, so its word starts afresh.
+	if (tokens < need && how != CHARGE_FORCE) {
+		if (unlikely(!(state & BUCKET_REFUSED)))
+			slot_replace(slot, state, state | BUCKET_REFUSED);
+		return false;
+	}
+	if (how == CHARGE_PEEK)
+		return true;
+
+	// A full bucket has lost what overflowed, so its word starts afresh. If that fails, another core has done it,
+	// unless it was the slot's last tenant that wrote.
+	if (tokens == g.size) {
 		if (slot_replace(slot, state, g.clock - g.size + cost))
+			return true;
+		state = READ_ONCE(slot->state);
+		if (bucket_level(slot, state, g) == g.size && slot_replace(slot, state, g.clock - g.size + cost))
 			return true;
 	}
 

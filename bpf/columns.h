@@ -42,6 +42,9 @@ struct {
 	__array(values, struct column_extra);
 } column_extras SEC(".maps");
 
+// The same table as the first of `columns`. Every policy has it, and most need no other.
+PINNED(struct set, column0);
+
 static __always_inline void *nested_at(void *outer, __u32 column, __u32 index)
 {
 	void *inner = array_at(outer, column);
@@ -52,7 +55,8 @@ static __always_inline void *nested_at(void *outer, __u32 column, __u32 index)
 // The table's slots are NULL if the column does not exist.
 static __always_inline struct table column_open(__u32 column)
 {
-	return (struct table){ nested_at(&columns, column, 0), CONSTANT(source_sets) };
+	return (struct table){ likely(column == 0) ? unbounded(&column0) : nested_at(&columns, column, 0),
+			       CONSTANT(source_sets) };
 }
 
 static __always_inline void *column_extra(__u32 column, __u32 index)

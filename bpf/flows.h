@@ -59,15 +59,13 @@ struct flow_detail {
 	bool peer_fin;
 };
 
-struct {
-	TABLE_MAP;
-} flows SEC(".maps");
+PINNED(struct set, flows);
 
 ARRAY(flow_details, struct flow_detail);
 
 static __always_inline struct table flow_table(void)
 {
-	return (struct table){ array_at(&flows, 0), CONSTANT(flow_sets) };
+	return (struct table){ unbounded(&flows), CONSTANT(flow_sets) };
 }
 
 static __always_inline __u64 flow_tag(const struct packet *p)
@@ -89,10 +87,6 @@ static __always_inline bool flow_is(const struct packet *p, enum flow_note note)
 static __always_inline void flow_find(struct packet *p)
 {
 	struct table t = flow_table();
-
-	if (!t.slots)
-		return;
-
 	const struct slot *slot = table_find(t, flow_tag(p));
 
 	if (slot) {
@@ -112,9 +106,7 @@ __global int flow_lookup(struct packet *p)
 
 static __always_inline struct slot *flow_slot(const struct packet *p)
 {
-	struct table t = flow_table();
-
-	return t.slots ? table_at(t, p->flow) : NULL;
+	return table_at(flow_table(), p->flow);
 }
 
 // Changes the packet's flow, unless another core has done so since it was read.
@@ -166,7 +158,7 @@ __global bool flow_open(struct packet *p, enum flow_rank rank, __u64 lifetime, _
 {
 	struct table t = flow_table();
 
-	if (!p || !t.slots)
+	if (!p)
 		return false;
 
 	__u64 now = p->now, below = rank == RANK_PROVEN ? WEIGHT_MAX : rank_weight(RANK_PROVEN);

@@ -16,7 +16,7 @@ static __always_inline __u64 limit_tag(const struct limit *limit, const struct p
 		return tag_of(hash_tuple(&p->tuple) + limit->salt, limit->id);
 	if (CONSTANT(other_keys) && limit->key == KEY_LOCAL)
 		address = &p->tuple.local;
-	return tag_of(hash_prefix(address, mask_for(limit->masks, p)) + limit->salt, limit->id);
+	return tag_of(hash_prefix(address, limit->masks, p->tuple.ipv6) + limit->salt, limit->id);
 }
 
 static __always_inline bool is_ceiling(const struct limit *limit)
@@ -33,7 +33,7 @@ struct scales {
 // The weight of another limit's bucket. Its clock is read at the coarse time, which is close enough.
 __global int foreign_bucket_weight(__u32 id, __u64 state, __u64 now, __u64 *weight)
 {
-	const struct pacer *pacer = array_at(&pacers, id);
+	const struct pacer *pacer = pacer_of(id);
 
 	if (pacer && weight)
 		*weight = bucket_weight(state, bucket_gauge(pace_of(pacer, now), now));
@@ -55,7 +55,7 @@ static __always_inline __u64 weigh_bucket(__u64 tag, __u64 state, const void *co
 // A newcomer never takes the slot of a source that is being refused.
 __global __u32 bucket_sets_claim(struct set *first, struct set *second, __u64 tag, __u64 clock, __u64 now)
 {
-	const struct pacer *pacer = array_at(&pacers, tag_owner(tag));
+	const struct pacer *pacer = pacer_of(tag_owner(tag));
 
 	if (!pacer)
 		return CLAIM_NO_ROOM;
@@ -112,12 +112,15 @@ static __always_inline __s64 ceiling_need(const struct packet *p, const struct s
 
 static __always_inline bool meter_bucket(struct packet *p, const struct limit *limit, __s64 amount, enum charge how)
 {
-	struct pacer *pacer = array_at(&pacers, limit->id);
+	struct pacer *pacer = pacer_of(limit->id);
 
 	if (!pacer)
 		return true;
 
 	const struct pace *pace = pace_of(pacer, p->now);
+
+	p->cut = pace->cut;
+
 	struct gauge g = bucket_gauge(pace, time_for(pace, p, p->now));
 	__s64 cost = amount << (limit->counts == COUNTED_BYTES ? BYTE_SHIFT : TOKEN_SHIFT);
 	// A packet that is larger than the bucket would never pass. It passes a full one, and leaves it in debt.
@@ -145,15 +148,15 @@ static __always_inline bool meter_bucket(struct packet *p, const struct limit *l
 			return true;
 		}
 	}
-	trace_level(p, bucket_level(slot, READ_ONCE(slot->state), g));
-	p->cut = pace->cut;
+	if (CONSTANT(dry_run))
+		trace_level(p, bucket_level(slot, READ_ONCE(slot->state), g));
 	return bucket_charge(slot, g, cost, need, how);
 }
 
 // `at` is the packet's time, or for a connection that gives up its seat, the time that it took it.
 __global bool meter_window(struct packet *p, const struct limit *limit, __s64 amount, enum charge how, __u64 at)
 {
-	struct pacer *pacer = limit ? array_at(&pacers, limit->id) : NULL;
+	struct pacer *pacer = limit ? pacer_of(limit->id) : NULL;
 
 	if (!CONSTANT(windows) || !p || !pacer)
 		return true;

@@ -8,6 +8,7 @@
 #include "table.h"
 
 enum pace_layout {
+	PACERS = 4104, // for the limits of two policies at their largest, and the built-in ones; zero is nobody's
 	TOKEN_SHIFT = 23,
 	BYTE_SHIFT = 13,
 	QUARTER_SHIFT = 30,
@@ -43,13 +44,20 @@ struct pacer {
 	struct quarters ceiling_quarters;
 };
 
-ARRAY(pacers, struct pacer);
+PINNED(struct pacer, pacers);
+
+static __always_inline struct pacer *pacer_of(__u32 id)
+{
+	__u64 checked = opaque(id);
+
+	return likely(checked < PACERS) ? (struct pacer *)unbounded(&pacers) + opaque(checked) : NULL;
+}
 
 static __always_inline const struct pace *pace_of(const struct pacer *pacer, __u64 now)
 {
 	const struct pace *pair = pacer->paces[READ_ONCE(pacer->active) & 1];
 
-	return &pair[is_less(pair->until, now) & 1];
+	return likely(now <= pair[0].until) ? &pair[0] : unbounded((void *)&pair[1]);
 }
 
 // The high half of a 128-bit product.

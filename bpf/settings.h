@@ -86,4 +86,4 @@ struct shared_state {
 	__u64 guarded_until[RULE_ARRAY]; // by rule slot
 };
 
-struct shared_state shared SEC(".data.shared");
+PINNED(struct shared_state, shared);

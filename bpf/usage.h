@@ -54,7 +54,7 @@ __global int usage_publish(const struct packet *p, const struct limit *limit, __
 // The slot's rank is what the key has spent since it was last published.
 __global int usage_add(const struct packet *p, const struct limit *limit)
 {
-	const struct pacer *pacer = limit ? array_at(&pacers, limit->id) : NULL;
+	const struct pacer *pacer = limit ? pacer_of(limit->id) : NULL;
 	struct table t = column_open(COLUMN_USAGE);
 
 	if (!p || !pacer || !t.slots)

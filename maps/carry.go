@@ -1,7 +1,7 @@
 package maps
 
 import (
-	"slices"
+	"fmt"
 	"sync/atomic"
 
 	"github.com/cilium/ebpf"
@@ -9,25 +9,19 @@ import (
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
-// carry fills the tables that a changed capacity has made anew from those that they replace.
-func (d *Datapath) carry() error {
-	if err := d.carryOverrides(); err != nil {
-		return err
-	}
-	return d.carrySlots()
-}
+// When a capacity changes, new tables replace old ones that programs go on writing until the swap. So their contents
+// are carried over in several passes, each of which brings the copy up to date, the last one after the swap.
 
-// predecessor returns the table that a new one replaces, or nil.
-func (d *Datapath) predecessor(name string) *ebpf.Map {
-	if !d.isNew(name) {
-		return nil
-	}
-	for pin, table := range d.state.tables {
-		if differsInSizeOnly(d.pinNames[name], pin) {
-			return table
+// predecessors are the tables that one replaces, by size. There are two only after a crash in mid-swap.
+func (d *Datapath) predecessors(name string) map[uint32]*ebpf.Map {
+	pin, ok := d.pinNames[name]
+	found := map[uint32]*ebpf.Map{}
+	for other, table := range d.state.tables {
+		if size, same := pin.sizeOfTwin(other); ok && same {
+			found[size] = table
 		}
 	}
-	return nil
+	return found
 }
 
 // A worth is how much would be lost with a slot, in a few classes. In a smaller table the most worthy get room first.
@@ -39,48 +33,125 @@ const (
 	mostWorth
 )
 
-// carrySlots adds what the new tables lack. It may run while programs use either.
+// slotKind is what a pass needs to know about the state words of a table.
+type slotKind struct {
+	worth   func(bpfobj.CSlot) worth
+	isLater func(a, b uint64) bool
+}
+
+func worthOf(live, most bool) worth {
+	switch {
+	case !live:
+		return worthless
+	case most:
+		return mostWorth
+	}
+	return someWorth
+}
+
+func timedKind(now moment, mostFromRank uint64) slotKind {
+	return slotKind{
+		worth: func(slot bpfobj.CSlot) worth {
+			return worthOf(timed(slot.State).expiry() > now.Coarse, timed(slot.State).rank() >= mostFromRank)
+		},
+		isLater: func(a, b uint64) bool { return timed(a).expiry() > timed(b).expiry() },
+	}
+}
+
+func (d *Datapath) bucketKind(now moment) slotKind {
+	return slotKind{
+		worth: func(slot bpfobj.CSlot) worth {
+			key, live := d.keyState(slot, false, now)
+			return worthOf(live, key.refused)
+		},
+		isLater: func(a, b uint64) bool { return int64(a-b) > 0 },
+	}
+}
+
+// carrySlots is one pass over all tables that have predecessors. Programs may be using either.
 func (d *Datapath) carrySlots() error {
 	now, err := d.state.clock.now()
 	if err != nil {
 		return err
 	}
-	byRank := func(most uint64) func(bpfobj.CSlot) worth {
-		return func(slot bpfobj.CSlot) worth { return timedWorth(timed(slot.State), most, now) }
-	}
-	if err := d.carryTable(bpfobj.CMapFlows, bpfobj.CMapFlowDetails, byRank(uint64(bpfobj.CFlowRankRANK_PROVEN))); err != nil {
+	flows := timedKind(now, uint64(bpfobj.CFlowRankRANK_PROVEN))
+	if err := d.carryTable(flowsSection, bpfobj.CMapFlowDetails, flows); err != nil {
 		return err
 	}
 	for column := range int(bpfobj.CColumnCOLUMNS) {
-		weigh := byRank(upperRanks)
+		kind := timedKind(now, upperRanks)
 		if column < int(bpfobj.CColumnCOLUMN_WINDOWS) {
-			weigh = func(slot bpfobj.CSlot) worth { return d.bucketWorth(slot, now) }
+			kind = d.bucketKind(now)
 		}
-		if err := d.carryTable(columnName(column), extraName(column), weigh); err != nil {
+		if err := d.carryTable(columnName(column), extraName(column), kind); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func timedWorth(state timed, mostFromRank uint64, now moment) worth {
-	switch {
-	case state.expiry() <= now.Coarse:
-		return worthless
-	case state.rank() >= mostFromRank:
-		return mostWorth
+func (d *Datapath) carryTable(name, extra string, kind slotKind) error {
+	for size, old := range d.predecessors(name) {
+		from, err := openSlotTable(old, d.predecessors(extra)[size])
+		if err != nil {
+			return fmt.Errorf("carry %s over: %w", name, err)
+		}
+		to, err := openSlotTable(d.maps[name], d.maps[extra])
+		if err == nil {
+			if d.carried[name] == nil {
+				d.carried[name] = make([]uint64, len(to.slots.items))
+			}
+			carryPass{from, to, kind, d.carried[name]}.run()
+			to.close()
+		}
+		from.close()
+		if err != nil {
+			return fmt.Errorf("carry %s over: %w", name, err)
+		}
 	}
-	return someWorth
+	return nil
 }
 
-func (d *Datapath) bucketWorth(slot bpfobj.CSlot, now moment) worth {
-	switch key, ok := d.keyState(slot, false, now); {
-	case !ok:
-		return worthless
-	case key.refused:
-		return mostWorth
+type carryPass struct {
+	from, to slotTable
+	kind     slotKind
+	written  []uint64 // the state that a pass last gave each slot of the new table
+}
+
+func (p carryPass) run() {
+	for _, class := range []worth{mostWorth, someWorth} {
+		for i := range p.from.slots.items {
+			if slot, ok := readSlot(&p.from.slots.items[i]); ok && p.kind.worth(slot) == class {
+				p.carry(slot, p.from.extraAt(i))
+			}
+		}
 	}
-	return someWorth
+}
+
+// carry updates a slot's copy, unless new programs have got further with it, or gives it an unused place if there is one.
+func (p carryPass) carry(slot bpfobj.CSlot, extra []byte) {
+	places := candidates(slot.Tag, len(p.to.slots.items))
+	write := func(i int, over bpfobj.CSlot) {
+		copy(p.to.extraAt(i), extra)
+		p.written[i] = slot.State&^generationBit | over.Tag&generationBit
+		atomic.CompareAndSwapUint64(&p.to.slots.items[i].State, over.State, p.written[i])
+	}
+	for _, i := range places {
+		if held, _ := readSlot(&p.to.slots.items[i]); held.Tag^slot.Tag <= generationBit {
+			if held.State == p.written[i] || p.kind.isLater(slot.State, held.State) {
+				write(i, held)
+			}
+			return
+		}
+	}
+	// As in the datapath, the tag comes first, of another generation than the state.
+	claimed := bpfobj.CSlot{Tag: slot.Tag | generationBit}
+	for _, i := range places {
+		if atomic.CompareAndSwapUint64(&p.to.slots.items[i].Tag, 0, claimed.Tag) {
+			write(i, claimed)
+			return
+		}
+	}
 }
 
 // slotTable is a table's slots with the bytes beside each, if it has any.
@@ -107,46 +178,4 @@ func (t slotTable) close() {
 func (t slotTable) extraAt(index int) []byte {
 	size := len(t.extra.items) / len(t.slots.items)
 	return t.extra.items[index*size:][:size]
-}
-
-func (d *Datapath) carryTable(name, extra string, weigh func(bpfobj.CSlot) worth) error {
-	if d.predecessor(name) == nil {
-		return nil
-	}
-	from, err := openSlotTable(d.predecessor(name), d.predecessor(extra))
-	if err != nil {
-		return err
-	}
-	defer from.close()
-	to, err := openSlotTable(d.maps[name], d.maps[extra])
-	if err != nil {
-		return err
-	}
-	defer to.close()
-
-	for _, class := range []worth{mostWorth, someWorth} {
-		for i := range from.slots.items {
-			if slot, ok := readSlot(&from.slots.items[i]); ok && weigh(slot) == class {
-				to.add(slot, from.extraAt(i))
-			}
-		}
-	}
-	return nil
-}
-
-// add puts a slot into an unused place, unless the table has its tag or no such place. It claims the place as the
-// datapath would: first the tag, of another generation than the state, and last the state.
-func (t slotTable) add(slot bpfobj.CSlot, extra []byte) {
-	places := candidates(slot.Tag, len(t.slots.items))
-	tag := slot.Tag | generationBit
-	if slices.ContainsFunc(places[:], func(i int) bool { return atomic.LoadUint64(&t.slots.items[i].Tag)|generationBit == tag }) {
-		return
-	}
-	for _, i := range places {
-		if place := &t.slots.items[i]; atomic.CompareAndSwapUint64(&place.Tag, 0, tag) {
-			copy(t.extraAt(i), extra)
-			atomic.CompareAndSwapUint64(&place.State, 0, slot.State|generationBit)
-			return
-		}
-	}
 }

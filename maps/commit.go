@@ -6,8 +6,6 @@ import (
 	"maps"
 	"slices"
 	"sync/atomic"
-
-	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
 // Commit puts the Datapath in force: it publishes its rates, and calls swap to put its programs on their hooks. If that
@@ -18,10 +16,21 @@ func (d *Datapath) Commit(swap func() error) error {
 	s := d.state
 	before, previous := s.registry.Load(), s.current
 
+	// Until the swap is over, the old programs may still be using the old tables.
+	during := d.registry.clone()
+	during.Tables = slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Tables, d.registry.Tables))))
+	d.carried = map[string][]uint64{}
+	defer func() { d.carried = nil }()
+	if len(d.predecessors(flowsSection)) > 0 {
+		// For a moment, a question may be recorded in one table and its answer looked for in the other.
+		blind := &d.shared.first().EgressBlind
+		defer atomic.StoreUint32(blind, atomic.SwapUint32(blind, 1))
+	}
+
 	err := d.stage(before)
 	if err == nil {
 		s.current = d
-		err = s.publish(d.registry)
+		err = s.publish(during)
 	}
 	if err == nil {
 		err = swap()
@@ -30,15 +39,18 @@ func (d *Datapath) Commit(swap func() error) error {
 		return errors.Join(err, d.rollBack(before, previous))
 	}
 
-	// The old programs have recorded more since the first pass. Nothing can be undone now, and what is missed heals.
+	// Nothing can be undone now. What a failure here misses heals, or is put right by the next Commit.
 	_ = d.carrySlots()
+	if len(during.Tables) > len(d.registry.Tables) {
+		_ = s.publish(d.registry)
+	}
 	d.retire(before)
 	return nil
 }
 
 // stage readies all that no running program can see.
 func (d *Datapath) stage(before *registry) error {
-	if err := d.carry(); err != nil {
+	if err := errors.Join(d.carryOverrides(), d.carrySlots()); err != nil {
 		return err
 	}
 	if d.constants.InjectedClock {
@@ -46,7 +58,7 @@ func (d *Datapath) stage(before *registry) error {
 	}
 
 	known := before.limitIDs()
-	if d.isNew(bpfobj.CMapPacers) {
+	if d.isNew(pacersSection) {
 		clear(known)
 	}
 	for _, rule := range d.registry.Rules {
@@ -111,7 +123,7 @@ func (d *Datapath) retire(before *registry) {
 	d.committed = true
 
 	// A bucket of no size weighs nothing, so the slots of a limit that is gone are free.
-	if kept := d.registry.limitIDs(); !d.isNew(bpfobj.CMapPacers) {
+	if kept := d.registry.limitIDs(); !d.isNew(pacersSection) {
 		for id := range before.limitIDs() {
 			if !kept[id] {
 				stopPacer(&d.pacers.items[id])

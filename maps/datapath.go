@@ -18,9 +18,10 @@ type Datapath struct {
 	object    *ebpf.CollectionSpec
 	constants bpfobj.CLoadConstants
 
-	maps     map[string]*ebpf.Map // all that its programs use, by their names in the object
-	pinNames map[string]string    // of those that outlive it
-	created  map[string]*ebpf.Map // those of them that the State does not have yet, by pin name
+	maps     map[string]*ebpf.Map  // all that its programs use, by their names in the object
+	pinNames map[string]pinName    // of those that outlive it
+	created  map[pinName]*ebpf.Map // those of them that the State does not have yet
+	carried  map[string][]uint64   // while Commit fills new tables from old ones: the states that it wrote
 	private  []*ebpf.Map
 	lists    *compiledLists
 	columns  *columnIndex
@@ -40,7 +41,7 @@ type Datapath struct {
 func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error) {
 	d := &Datapath{
 		state: s, registry: s.registry.Load().succeed(p), object: s.object.Copy(), constants: featuresOf(p),
-		maps: map[string]*ebpf.Map{}, pinNames: map[string]string{}, created: map[string]*ebpf.Map{},
+		maps: map[string]*ebpf.Map{}, pinNames: map[string]pinName{}, created: map[pinName]*ebpf.Map{},
 		programs: map[variant]*ebpf.Program{},
 	}
 	c := &d.constants
@@ -65,6 +66,7 @@ func (d *Datapath) build(p *policy.Policy, sets []*addrset.Set) (err error) {
 		return err
 	}
 	d.maps[bpfobj.CMapColumns], d.maps[bpfobj.CMapColumnExtras] = d.columns.slots, d.columns.extras
+	d.maps[firstColumnSection] = d.maps[columnName(0)]
 
 	if d.lists, err = d.state.listsFor(sets); err != nil {
 		return err
@@ -78,7 +80,7 @@ func (d *Datapath) build(p *policy.Policy, sets []*addrset.Set) (err error) {
 	if d.shared, err = openView[bpfobj.CSharedState](d.maps[sharedSection]); err != nil {
 		return err
 	}
-	if d.pacers, err = openView[bpfobj.CPacer](d.maps[bpfobj.CMapPacers]); err != nil {
+	if d.pacers, err = openView[bpfobj.CPacer](d.maps[pacersSection]); err != nil {
 		return err
 	}
 	d.trace, err = privateArray[bpfobj.CPacketTrace](d, traceSection, 1)

@@ -34,7 +34,7 @@ func (s *State) Flows() iter.Seq[Flow] {
 		if err != nil {
 			return
 		}
-		_ = withView(s.current.maps[bpfobj.CMapFlows], func(slots []bpfobj.CSlot) {
+		_ = withView(s.current.maps[flowsSection], func(slots []bpfobj.CSlot) {
 			_ = withView(s.current.maps[bpfobj.CMapFlowDetails], func(details []bpfobj.CFlowDetail) {
 				for i := range slots {
 					if flow, ok := readFlow(&slots[i], &details[i], now); ok && !yield(flow) {

@@ -12,8 +12,7 @@ import (
 
 const (
 	ruleSlots = int(bpfobj.CRuleLayoutRULE_SLOTS)
-	// Two policies at their largest have ids during a reload. Zero is nobody's.
-	limitIDs = 1 + 2*policy.MaxRules*policy.MaxLimitsPerRule + len(builtinLimits)
+	limitIDs  = int(bpfobj.CPaceLayoutPACERS)
 )
 
 // builtinLimits cap what the datapath lets through, or sends, on its own account.

@@ -44,7 +44,7 @@ func (s *State) Occupancy() (Occupancy, error) {
 	o := Occupancy{
 		FlowCapacity: int(d.constants.FlowSets) * ways / slotsPerKey, SourceCapacity: int(d.constants.SourceSets) * ways / slotsPerKey,
 	}
-	o.Flows, err = sampleSlots(d.maps[bpfobj.CMapFlows], func(slot bpfobj.CSlot, _ float64) bool {
+	o.Flows, err = sampleSlots(d.maps[flowsSection], func(slot bpfobj.CSlot, _ float64) bool {
 		return timed(slot.State).expiry() > now.Coarse
 	})
 	if err != nil {

@@ -184,13 +184,15 @@ func readOverrides(table *ebpf.Map) (overrideBatch, error) {
 
 // carryOverrides fills a new table from the one that it replaces, and a new index from the table.
 func (d *Datapath) carryOverrides() error {
-	from := d.predecessor(bpfobj.CMapOverrides)
-	if from == nil && (d.isNew(bpfobj.CMapOverrides) || !d.isNew(bpfobj.CMapOverrideFilter) && !d.isNew(sharedSection)) {
-		return nil
-	}
 	table := d.maps[bpfobj.CMapOverrides]
-	if from == nil {
-		from = table
+	from, isNew := table, d.isNew(bpfobj.CMapOverrides)
+	for _, old := range d.predecessors(bpfobj.CMapOverrides) {
+		if isNew {
+			from = old
+		}
+	}
+	if !isNew && !d.isNew(bpfobj.CMapOverrideFilter) && !d.isNew(sharedSection) {
+		return nil
 	}
 	present, err := readOverrides(from)
 	if err != nil {

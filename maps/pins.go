@@ -23,10 +23,10 @@ const (
 // pinDir is a folder on a bpffs. The empty one pins nothing.
 type pinDir string
 
-func (d pinDir) path(name string) string { return filepath.Join(string(d), name) }
+func (d pinDir) path(name pinName) string { return filepath.Join(string(d), string(name)) }
 
 // load returns nil if there is no such pin.
-func (d pinDir) load(name string) (*ebpf.Map, error) {
+func (d pinDir) load(name pinName) (*ebpf.Map, error) {
 	table, err := ebpf.LoadPinnedMap(d.path(name), nil)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -36,7 +36,7 @@ func (d pinDir) load(name string) (*ebpf.Map, error) {
 	return table, nil
 }
 
-func (d pinDir) pin(name string, table *ebpf.Map) error {
+func (d pinDir) pin(name pinName, table *ebpf.Map) error {
 	if d == "" {
 		return nil
 	}
@@ -59,7 +59,7 @@ func (d pinDir) sweep(r *registry) {
 	}
 	entries, _ := os.ReadDir(string(d))
 	for _, entry := range entries {
-		if name := entry.Name(); name != registryPin && !slices.Contains(r.Tables, name) {
+		if name := pinName(entry.Name()); name != registryPin && !slices.Contains(r.Tables, name) {
 			_ = os.Remove(d.path(name))
 		}
 	}

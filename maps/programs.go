@@ -28,7 +28,12 @@ var hookVariants = map[Hook]variant{
 // Program returns the Datapath's entry for a hook, which it loads on first use and closes with itself.
 func (d *Datapath) Program(hook Hook) (*ebpf.Program, error) {
 	d.hooked = true
-	return d.load(hookVariants[hook], string(hook))
+	loaded := d.programs[hookVariants[hook]] != nil
+	program, err := d.load(hookVariants[hook], string(hook))
+	if err == nil && !loaded && d.carried != nil {
+		err = d.carrySlots() // loading is slow, and the swap comes next
+	}
+	return program, err
 }
 
 func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {

@@ -21,7 +21,7 @@ type registry struct {
 	Format int        `json:"format"`
 	Seeds  [10]uint64 `json:"seeds"`
 	Epoch  moment     `json:"epoch"`
-	Tables []string   `json:"tables"`
+	Tables []pinName  `json:"tables"`
 
 	// Rules starts with the one for packets that match none, which holds the built-in limits.
 	Rules []ruleEntry `json:"rules"`

@@ -27,7 +27,7 @@ type State struct {
 	adopted bool
 	clock   *clock
 
-	tables   map[string]*ebpf.Map // by pin name
+	tables   map[pinName]*ebpf.Map
 	registry atomic.Pointer[registry]
 	current  *Datapath
 
@@ -68,7 +68,7 @@ func newState(pins pinDir, injectedClock bool) (*State, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &State{object: object, pins: pins, clock: clock, tables: map[string]*ebpf.Map{}, leases: map[int]lease{}}
+	s := &State{object: object, pins: pins, clock: clock, tables: map[pinName]*ebpf.Map{}, leases: map[int]lease{}}
 	s.registry.Store(newRegistry(clock.epoch))
 	return s, nil
 }

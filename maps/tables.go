@@ -1,9 +1,12 @@
 package maps
 
 import (
+	"cmp"
 	"fmt"
 	"hash/fnv"
 	"io"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/cilium/ebpf"
@@ -16,9 +19,12 @@ import (
 
 // The sections of the datapath's global variables.
 const (
-	sharedSection = ".data.shared"
-	traceSection  = ".data.trace"
-	policySection = ".bss"
+	sharedSection      = ".data.shared"
+	pacersSection      = ".data.pacers"
+	flowsSection       = ".data.flows"
+	firstColumnSection = ".data.column0"
+	traceSection       = ".data.trace"
+	policySection      = ".bss"
 )
 
 const (
@@ -31,6 +37,7 @@ const (
 type tableSpec struct {
 	name    string // in the object, or of a column
 	ebpf    *ebpf.MapSpec
+	size    uint32   // what it takes from the capacity, or zero
 	meaning []string // the C types that give its contents their meaning
 }
 
@@ -69,47 +76,59 @@ func extraSpec(name string, sets uint32) *ebpf.MapSpec {
 
 // tableSpecs lists the tables that a policy needs.
 func tableSpecs(object *ebpf.CollectionSpec, capacity policy.Capacity, columns []int) []tableSpec {
-	sized := func(name string, entries uint32, meaning ...string) tableSpec {
+	// The object cannot know how many entries some of its maps need.
+	declared := func(name string, entries uint32) *ebpf.MapSpec {
 		spec := object.Maps[name].Copy()
-		if entries > 0 {
-			spec.MaxEntries = entries
-		}
-		return tableSpec{name, spec, meaning}
+		spec.MaxEntries = cmp.Or(entries, spec.MaxEntries)
+		return spec
 	}
-	flowSets := setsFor(capacity.Flows)
-	specs := []tableSpec{
-		{sharedSection, arraySpec("shared", sizeOf[bpfobj.CSharedState](), 1), []string{"shared_state"}},
-		{bpfobj.CMapFlows, slotsSpec(bpfobj.CMapFlows, flowSets), flowTypes},
-		{bpfobj.CMapFragments, slotsSpec(bpfobj.CMapFragments, uint32(bpfobj.CFragmentLayoutFRAGMENT_SETS)), append([]string{"reason"}, slotTypes...)},
-		sized(bpfobj.CMapFlowDetails, flowSets*uint32(ways), flowTypes...),
-		sized(bpfobj.CMapServedPorts, 1<<16),
-		sized(bpfobj.CMapPacers, uint32(limitIDs), paceTypes...),
-		sized(bpfobj.CMapOverrides, uint32(capacity.Bans), "override_key", "override"),
-		sized(bpfobj.CMapOverrideFilter, filterWords, "override_layout"),
-		sized(bpfobj.CMapCounters, 0, "rule_counters", "verdict", "reason"),
-		sized(bpfobj.CMapIncidents, 0, "incident"),
-		sized(bpfobj.CMapEvents, 0, "event"),
+	var specs []tableSpec
+	add := func(name string, spec *ebpf.MapSpec, size uint32, meaning ...string) {
+		specs = append(specs, tableSpec{name, spec, size, meaning})
 	}
+	fixed := func(name string, entries uint32, meaning ...string) {
+		add(name, declared(name, entries), 0, meaning...)
+	}
+
+	add(sharedSection, arraySpec("shared", sizeOf[bpfobj.CSharedState](), 1), 0, "shared_state")
+	add(pacersSection, arraySpec("pacers", uint32(limitIDs)*sizeOf[bpfobj.CPacer](), 1), 0, paceTypes...)
+	fragmentSets := uint32(bpfobj.CFragmentLayoutFRAGMENT_SETS)
+	add(bpfobj.CMapFragments, slotsSpec("fragments", fragmentSets), 0, append([]string{"reason"}, slotTypes...)...)
+	fixed(bpfobj.CMapServedPorts, 1<<16)
+	fixed(bpfobj.CMapOverrideFilter, filterWords, "override_layout")
+	fixed(bpfobj.CMapCounters, 0, "rule_counters", "verdict", "reason")
+	fixed(bpfobj.CMapIncidents, 0, "incident")
+	fixed(bpfobj.CMapEvents, 0, "event")
+	if slices.Contains(columns, int(bpfobj.CColumnCOLUMN_USAGE)) {
+		fixed(bpfobj.CMapUsage, 0, "usage_key")
+	}
+
+	bans, flowSets, sourceSets := uint32(capacity.Bans), setsFor(capacity.Flows), setsFor(capacity.Sources)
+	add(bpfobj.CMapOverrides, declared(bpfobj.CMapOverrides, bans), bans, "override_key", "override")
+	add(flowsSection, slotsSpec("flows", flowSets), flowSets, flowTypes...)
+	add(bpfobj.CMapFlowDetails, declared(bpfobj.CMapFlowDetails, flowSets*uint32(ways)), flowSets, flowTypes...)
 	for _, column := range columns {
-		if column == int(bpfobj.CColumnCOLUMN_USAGE) {
-			specs = append(specs, sized(bpfobj.CMapUsage, 0, "usage_key"))
-		}
 		meaning := bucketTypes
 		if column >= int(bpfobj.CColumnCOLUMN_PROVEN) {
 			meaning = banTypes
 		}
-		specs = append(specs, tableSpec{columnName(column), slotsSpec(columnName(column), setsFor(capacity.Sources)), meaning})
+		add(columnName(column), slotsSpec(columnName(column), sourceSets), sourceSets, meaning...)
 		if hasExtra(column) {
-			specs = append(specs, tableSpec{extraName(column), extraSpec(extraName(column), setsFor(capacity.Sources)), meaning})
+			add(extraName(column), extraSpec(extraName(column), sourceSets), sourceSets, meaning...)
 		}
 	}
 	return specs
 }
 
-// pinName is "name-layout-size". The kernel would accept any pinned map of the right size, whatever its fields mean, so
+// A pinName is "name-layout-size". The kernel would accept any pinned map of the right size, whatever its fields mean, so
 // a table is adopted only under a name that a change to its C types would change.
-func (t tableSpec) pinName(types *btf.Spec) (string, error) {
+type pinName string
+
+func (t tableSpec) pinName(types *btf.Spec) (pinName, error) {
 	digest := fnv.New32a()
+	if t.size == 0 {
+		fmt.Fprint(digest, t.ebpf.ValueSize, t.ebpf.MaxEntries)
+	}
 	for _, name := range t.meaning {
 		candidates, err := types.AnyTypesByName(name)
 		if err != nil {
@@ -119,13 +138,14 @@ func (t tableSpec) pinName(types *btf.Spec) (string, error) {
 			describeType(digest, typ)
 		}
 	}
-	size := uint64(t.ebpf.MaxEntries) * uint64(max(1, t.ebpf.ValueSize))
-	return fmt.Sprintf("%s-%08x-%d", t.ebpf.Name, digest.Sum32(), size), nil
+	return pinName(fmt.Sprintf("%s-%08x-%d", t.ebpf.Name, digest.Sum32(), t.size)), nil
 }
 
-// differsInSizeOnly reports whether one table's contents can be carried over to the other.
-func differsInSizeOnly(pin, other string) bool {
-	return pin != other && strings.HasPrefix(other, pin[:strings.LastIndex(pin, "-")+1])
+// sizeOfTwin reports whether another table differs in its size alone, so that its contents can be carried over.
+func (p pinName) sizeOfTwin(other pinName) (uint32, bool) {
+	rest, alike := strings.CutPrefix(string(other), string(p[:strings.LastIndex(string(p), "-")+1]))
+	size, err := strconv.ParseUint(rest, 10, 32)
+	return uint32(size), alike && err == nil && p != other
 }
 
 func describeType(w io.Writer, typ btf.Type) {

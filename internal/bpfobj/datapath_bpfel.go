@@ -327,6 +327,7 @@ type CPace struct {
 type CPaceLayout uint32
 
 const (
+	CPaceLayoutPACERS          CPaceLayout = 4104
 	CPaceLayoutTOKEN_SHIFT     CPaceLayout = 23
 	CPaceLayoutBYTE_SHIFT      CPaceLayout = 13
 	CPaceLayoutQUARTER_SHIFT   CPaceLayout = 30
@@ -541,13 +542,11 @@ const (
 	CMapCounters        = "counters"
 	CMapEvents          = "events"
 	CMapFlowDetails     = "flow_details"
-	CMapFlows           = "flows"
 	CMapFragments       = "fragments"
 	CMapIncidents       = "incidents"
 	CMapListClasses     = "list_classes"
 	CMapOverrideFilter  = "override_filter"
 	CMapOverrides       = "overrides"
-	CMapPacers          = "pacers"
 	CMapPortMasks       = "port_masks"
 	CMapServedPorts     = "served_ports"
 	CMapSourcePortMasks = "source_port_masks"
@@ -562,7 +561,10 @@ const (
 	CProgXdplimitXdp    = "xdplimit_xdp"
 	CVarAddressBounds4  = "address_bounds4"
 	CVarAddressBounds6  = "address_bounds6"
+	CVarColumn0         = "column0"
 	CVarExports         = "exports"
+	CVarFlows           = "flows"
+	CVarPacers          = "pacers"
 	CVarPolicy          = "policy"
 	CVarShared          = "shared"
 	CVarTrace           = "trace"
@@ -633,13 +635,11 @@ type CMapSpecs struct {
 	Counters        *ebpf.MapSpec `ebpf:"counters"`
 	Events          *ebpf.MapSpec `ebpf:"events"`
 	FlowDetails     *ebpf.MapSpec `ebpf:"flow_details"`
-	Flows           *ebpf.MapSpec `ebpf:"flows"`
 	Fragments       *ebpf.MapSpec `ebpf:"fragments"`
 	Incidents       *ebpf.MapSpec `ebpf:"incidents"`
 	ListClasses     *ebpf.MapSpec `ebpf:"list_classes"`
 	OverrideFilter  *ebpf.MapSpec `ebpf:"override_filter"`
 	Overrides       *ebpf.MapSpec `ebpf:"overrides"`
-	Pacers          *ebpf.MapSpec `ebpf:"pacers"`
 	PortMasks       *ebpf.MapSpec `ebpf:"port_masks"`
 	ServedPorts     *ebpf.MapSpec `ebpf:"served_ports"`
 	SourcePortMasks *ebpf.MapSpec `ebpf:"source_port_masks"`
@@ -652,7 +652,10 @@ type CMapSpecs struct {
 type CVariableSpecs struct {
 	AddressBounds4 *ebpf.VariableSpec `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.VariableSpec `ebpf:"address_bounds6"`
+	Column0        *ebpf.VariableSpec `ebpf:"column0"`
 	Exports        *ebpf.VariableSpec `ebpf:"exports"`
+	Flows          *ebpf.VariableSpec `ebpf:"flows"`
+	Pacers         *ebpf.VariableSpec `ebpf:"pacers"`
 	Policy         *ebpf.VariableSpec `ebpf:"policy"`
 	Shared         *ebpf.VariableSpec `ebpf:"shared"`
 	Trace          *ebpf.VariableSpec `ebpf:"trace"`
@@ -687,13 +690,11 @@ type CMaps struct {
 	Counters        *ebpf.Map `ebpf:"counters"`
 	Events          *ebpf.Map `ebpf:"events"`
 	FlowDetails     *ebpf.Map `ebpf:"flow_details"`
-	Flows           *ebpf.Map `ebpf:"flows"`
 	Fragments       *ebpf.Map `ebpf:"fragments"`
 	Incidents       *ebpf.Map `ebpf:"incidents"`
 	ListClasses     *ebpf.Map `ebpf:"list_classes"`
 	OverrideFilter  *ebpf.Map `ebpf:"override_filter"`
 	Overrides       *ebpf.Map `ebpf:"overrides"`
-	Pacers          *ebpf.Map `ebpf:"pacers"`
 	PortMasks       *ebpf.Map `ebpf:"port_masks"`
 	ServedPorts     *ebpf.Map `ebpf:"served_ports"`
 	SourcePortMasks *ebpf.Map `ebpf:"source_port_masks"`
@@ -711,13 +712,11 @@ func (m *CMaps) Close() error {
 		m.Counters,
 		m.Events,
 		m.FlowDetails,
-		m.Flows,
 		m.Fragments,
 		m.Incidents,
 		m.ListClasses,
 		m.OverrideFilter,
 		m.Overrides,
-		m.Pacers,
 		m.PortMasks,
 		m.ServedPorts,
 		m.SourcePortMasks,
@@ -731,7 +730,10 @@ func (m *CMaps) Close() error {
 type CVariables struct {
 	AddressBounds4 *ebpf.Variable `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.Variable `ebpf:"address_bounds6"`
+	Column0        *ebpf.Variable `ebpf:"column0"`
 	Exports        *ebpf.Variable `ebpf:"exports"`
+	Flows          *ebpf.Variable `ebpf:"flows"`
+	Pacers         *ebpf.Variable `ebpf:"pacers"`
 	Policy         *ebpf.Variable `ebpf:"policy"`
 	Shared         *ebpf.Variable `ebpf:"shared"`
 	Trace          *ebpf.Variable `ebpf:"trace"`
