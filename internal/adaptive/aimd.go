@@ -10,6 +10,10 @@ const (
 	readingsACut = 4
 	severeLoad   = 3
 
+	// From one reading to the next: two factors, and a share of the target.
+	falling, plunging = 0.98, 0.9
+	rise              = 0.03
+
 	largestStep  = 0.05  // of the configured rates
 	smallestStep = 0.005 // of the present ones
 	nearTarget   = 0.9
@@ -37,7 +41,10 @@ func (c *aimd) next(load, scale float64) float64 {
 func (c *aimd) cut(load, scale float64) float64 {
 	c.near = 0
 	c.wait--
-	if draining := load < 0.98*c.lastLoad; draining || c.wait > 0 && load < severeLoad {
+	switch {
+	case c.knee == 0 && load < plunging*c.lastLoad:
+		return c.step(scale) // the cuts went too deep, and the server will run dry once its backlog is gone
+	case load < falling*c.lastLoad, c.wait > 0 && load < severeLoad:
 		return scale
 	}
 	if c.cuts++; c.cuts == 1 {
@@ -55,9 +62,13 @@ func (c *aimd) climb(load, scale float64) float64 {
 	if c.near++; load <= nearTarget {
 		c.near = 0
 	}
-	if rising := load > c.lastLoad+0.03; rising || 0 < c.near && c.near <= restAtTarget {
+	if load > c.lastLoad+rise || 0 < c.near && c.near <= restAtTarget {
 		return scale
 	}
+	return c.step(scale)
+}
+
+func (c *aimd) step(scale float64) float64 {
 	step := max(smallestStep*scale, math.Abs(scale-c.knee)/4)
 	return scale + min(step, scale/4, largestStep)
 }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/xdplimit/xdplimit/client"
@@ -116,12 +117,28 @@ func (g *Governor) Steer() error {
 		g.guard = client.Guard{}
 		g.log.Info("guard lapsed")
 	}
+	refusals := sync.OnceValue(g.countRefusals)
 	for _, rule := range g.rules {
 		before := rule.stance
-		rule.advance(now)
+		rule.advance(now, refusals)
 		errs = append(errs, g.enforce(rule, before))
 	}
 	return errors.Join(errs...)
+}
+
+// countRefusals returns nil if the counters cannot be read, which only slows a recovery.
+func (g *Governor) countRefusals() map[string]uint64 {
+	counters, err := g.state.Counters()
+	if err != nil {
+		return nil
+	}
+	refusals := map[string]uint64{}
+	for _, c := range counters {
+		if c.Reason == maps.ReasonSourceLimit || c.Reason == maps.ReasonWiderLimit {
+			refusals[c.Rule] += c.Packets
+		}
+	}
+	return refusals
 }
 
 // enforce puts a rule's stance in the kernel. A rule that was and is left alone costs no write.

@@ -58,8 +58,8 @@ func (r *regulator) resetController() {
 	}
 }
 
-// observe takes one reading of each signal.
-func (r *regulator) observe(readings []reading) {
+// observe takes one reading of each signal. Slack says that the limits have refused nothing since the last.
+func (r *regulator) observe(readings []reading, slack bool) {
 	r.readings = readings
 	r.inPhase++
 	load, known, awaited := r.weigh()
@@ -83,7 +83,7 @@ func (r *regulator) observe(readings []reading) {
 		r.setGuard(client.GuardOpen)
 		r.resetController()
 	default:
-		r.control(load)
+		r.control(load, slack)
 	}
 }
 
@@ -103,10 +103,12 @@ func (r *regulator) weigh() (load float64, known, awaited bool) {
 	return load, known, awaited
 }
 
-func (r *regulator) control(load float64) {
+func (r *regulator) control(load float64, slack bool) {
 	over := load > 1
-	if r.scale == 1 && !over {
+	if !over && (slack || r.scale == 1) {
+		// A limit that holds nobody back has no effect on the signal, so there is nothing for a controller to go by.
 		r.resetController()
+		r.scale = min(r.scale+largestStep, 1)
 	} else {
 		r.scale = min(max(r.controller.next(load, r.scale), r.adapt.Min), 1)
 	}

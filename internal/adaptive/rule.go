@@ -42,6 +42,7 @@ type steeredRule struct {
 	// These are nil without adapt.
 	regulator *regulator
 	poller    *poller
+	refusals  uint64 // by its limits, as last counted
 
 	stance      stance
 	adjustments map[string]uint64
@@ -59,12 +60,12 @@ func newSteeredRule(name string, log *slog.Logger) *steeredRule {
 
 // configure keeps a cut through a change of adapt, and all that the regulator knows if there is no change.
 func (r *steeredRule) configure(rule policy.Rule, due chan<- struct{}) {
-	before := r.Adapt
-	if r.Rule = rule; reflect.DeepEqual(before, rule.Adapt) {
-		return
-	}
+	r.Rule = rule
 	scale := 1.0
 	if r.regulator != nil {
+		if reflect.DeepEqual(r.regulator.adapt, rule.Adapt) {
+			return
+		}
 		scale = r.regulator.scale
 	}
 	if r.stopAdapting(); rule.Adapt != nil {
@@ -77,20 +78,27 @@ func (r *steeredRule) stopAdapting() {
 	if r.poller != nil {
 		r.poller.stop()
 	}
-	r.Adapt, r.regulator, r.poller = nil, nil, nil
+	r.regulator, r.poller = nil, nil
 }
 
 // advance takes in any new readings, and brings the stance up to now.
-func (r *steeredRule) advance(now time.Time) {
+func (r *steeredRule) advance(now time.Time, refusals func() map[string]uint64) {
 	if r.poller != nil {
 		if readings := r.poller.take(); readings != nil {
-			r.regulator.observe(readings)
+			r.regulator.observe(readings, r.regulator.scale < 1 && r.hasSlack(refusals()))
 			r.logSignals()
 		}
 	}
 	before := r.stance
 	r.stance = r.stanceAt(now)
 	r.record(before)
+}
+
+// hasSlack reports whether the rule has refused nothing since it was last asked. Nil counts say nothing.
+func (r *steeredRule) hasSlack(refusals map[string]uint64) bool {
+	before := r.refusals
+	r.refusals = refusals[r.Name]
+	return refusals != nil && r.refusals == before
 }
 
 func (r *steeredRule) stanceAt(now time.Time) stance {
