@@ -1,0 +1,152 @@
+// Package replay runs a capture through the real datapath, on the capture's clock. It attaches nothing.
+package replay
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"go4.org/netipx"
+
+	"github.com/xdplimit/xdplimit/internal/replay/capture"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// Run replays a capture under a policy. sets has the addresses of each of p.Lists, and hosts is nil or the host's
+// addresses. A capture that ends early is no error: the Report says so.
+func Run(input io.Reader, p *policy.Policy, sets []*addrset.Set, hosts *netipx.IPSet) (*Report, error) {
+	reader, err := capture.NewReader(input, capture.Options{Hosts: hosts, MaxGap: longestMemory(p)})
+	if err != nil {
+		return nil, fmt.Errorf("read the capture: %w", err)
+	}
+	r, err := load(p, sets)
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, fmt.Errorf("load the datapath: %w: run this as root, with sudo", fs.ErrPermission)
+	} else if err != nil {
+		return nil, err
+	}
+	defer r.close()
+	return r.replay(reader)
+}
+
+// longestMemory is a silence that outlasts every bucket, ban and connection of a policy.
+func longestMemory(p *policy.Policy) time.Duration {
+	const day = 24 * time.Hour
+	longest := 31 * day // beyond any idle time
+	for _, rule := range p.Rules {
+		if rule.Ban != nil {
+			longest = max(longest, rule.Ban.Within, 2*rule.Ban.Max+day) // a ban counts against a source after its end
+		}
+		for _, limit := range rule.Limits {
+			if limit.Counts != policy.Concurrent {
+				refill := float64(limit.Burst) / float64(limit.Rate.Count) * float64(limit.Rate.Period)
+				longest = max(longest, time.Duration(min(2*refill, float64(3*365*day))))
+			}
+		}
+	}
+	return longest
+}
+
+type replayer struct {
+	state    *maps.State
+	datapath *maps.Datapath
+	egress   *ebpf.Program
+
+	framer  capture.Framer
+	refused refusedFlows
+	bans    banWatch
+	tally   *tally
+}
+
+func load(p *policy.Policy, sets []*addrset.Set) (*replayer, error) {
+	state, err := maps.New()
+	if err != nil {
+		return nil, err
+	}
+	datapath, err := state.Prepare(p, sets)
+	if err != nil {
+		return nil, errors.Join(err, state.Close())
+	}
+	r := &replayer{state: state, datapath: datapath, tally: newTally(p)}
+	r.bans = newBanWatch(state, p, r.tally.addBan)
+	if err = datapath.Commit(func() error { return nil }); err == nil {
+		r.egress, err = datapath.Program(maps.Egress)
+	}
+	if err != nil {
+		r.close()
+		return nil, err
+	}
+	return r, nil
+}
+
+func (r *replayer) close() {
+	r.datapath.Close()
+	r.state.Close()
+}
+
+func (r *replayer) replay(reader *capture.Reader) (*Report, error) {
+	for p := range reader.Packets() {
+		r.bans.beforeMoveTo(p.Time)
+		r.state.SetTime(p.Time)
+		run := r.receive
+		if p.Outgoing {
+			run = r.send
+		}
+		if err := run(p); err != nil {
+			return nil, fmt.Errorf("packet %d: %w", reader.Summary().Packets, err)
+		}
+	}
+	r.bans.collect()
+
+	health, err := r.state.Health()
+	if err != nil {
+		return nil, err
+	}
+	report := r.tally.report(reader.Summary())
+	report.Warn(health.SourceEvictions, "sources pushed out of a full table: a larger `capacity: {sources: N}` holds them")
+	report.Warn(health.FlowEvictions, "flows pushed out of a full table: a larger `capacity: {flows: N}` holds them")
+	report.Warn(health.AutoBansWithoutRoom, "bans that had no room: a larger `capacity: {bans: N}` holds them")
+	return report, nil
+}
+
+// receive counts a packet once. If it takes several frames, it has the verdict of the first that does not pass.
+func (r *replayer) receive(p *capture.Packet) error {
+	outcome := maps.Decision{Verdict: maps.Pass}
+	for frame := range r.framer.Frames(p) {
+		decision, err := r.datapath.Trace(maps.XDP, frame)
+		if err != nil {
+			return err
+		}
+		if decision.Reason == maps.ReasonSourceLimit {
+			r.bans.mayHaveBanned()
+		}
+		if outcome.Verdict == maps.Pass {
+			outcome = decision
+		}
+	}
+	r.refused.note(p, isDropped(outcome.Verdict))
+	r.tally.addPacket(p, outcome)
+	return nil
+}
+
+// egressBytes is within the one page that a test run of a tc program takes. That program goes by the IP header's length.
+const egressBytes = 2048
+
+func (r *replayer) send(p *capture.Packet) error {
+	if !p.IP || r.refused.answers(p) {
+		return nil
+	}
+	for frame := range r.framer.Frames(p) {
+		if _, err := r.egress.Run(&ebpf.RunOptions{Data: frame[:min(len(frame), egressBytes)]}); err != nil {
+			return fmt.Errorf("run a frame through the egress program: %w", err)
+		}
+	}
+	return nil
+}
+
+func isDropped(v maps.Verdict) bool { return v == maps.Drop || v == maps.Reject }

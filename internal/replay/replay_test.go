@@ -1,0 +1,166 @@
+package replay
+
+import (
+	"bytes"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	tc "github.com/xdplimit/xdplimit/internal/replay/testcapture"
+	"github.com/xdplimit/xdplimit/internal/testframe"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func parse(tb testing.TB, text string) (p *policy.Policy, sets []*addrset.Set) {
+	tb.Helper()
+	testnet.RequireRoot(tb)
+	p, err := policy.Parse("policy.yaml", []byte(text))
+	must(tb, err)
+	for _, list := range p.Lists {
+		sets = append(sets, addrset.FromRanges(list.Inline))
+	}
+	return p, sets
+}
+
+func run(t *testing.T, text string, file []byte) *Report {
+	t.Helper()
+	p, sets := parse(t, text)
+	report, err := Run(bytes.NewReader(file), p, sets, nil)
+	must(t, err)
+	if report.Packets != report.Outgoing+report.Passed+report.Dropped {
+		t.Errorf("the counts do not add up: %+v", report)
+	}
+	return report
+}
+
+func expect(t *testing.T, report *Report, outgoing uint64, want Counts) {
+	t.Helper()
+	if report.Outgoing != outgoing || report.Counts != want {
+		t.Errorf("want %d outgoing and %+v, got %+v", outgoing, want, report)
+	}
+}
+
+var alice, bob = tc.Client(1), tc.Client(2)
+
+// knock adds SYNs at an even pace.
+func knock(c *tc.Capture, from netip.Addr, start, interval time.Duration, count int) {
+	for i := range count {
+		c.Add(start+time.Duration(i)*interval, tc.SYN(from, 1024+len(*c), tc.Web))
+	}
+}
+
+func TestABucketRunsOnTheCapturesClock(t *testing.T) {
+	const decades = 25 * 365 * 24 * time.Hour
+	var c tc.Capture
+	knock(&c, alice, -2*decades, 0, 20)              // the burst
+	knock(&c, alice, -decades, 0, 20)                // and again
+	knock(&c, alice, 0, 0, 20)                       // and again
+	knock(&c, alice, 0, 10*time.Millisecond, 1006)   // 10 s at the rate
+	knock(&c, alice, -time.Hour, 0, 20)              // a step back refills nothing
+	knock(&c, alice, -time.Hour, time.Second/5, 101) // and does not stop the clock
+	report := run(t, "rules: [{name: web, limits: [{connections: 5/s, burst: 10}, {connections: 1000000/s}]}]", c.Pcap())
+	expect(t, report, 0, Counts{Passed: 30 + 50 + 100, Dropped: uint64(len(c)) - 180})
+	if got := report.Rules[0].Outcomes[0]; got.Reason != maps.ReasonSourceLimit || got.Limit != 1 {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestRepliesPassAndListsApply(t *testing.T) {
+	var c tc.Capture
+	c.Add(0, tc.Handshake(tc.Web.Addr(), 40000, netip.AddrPortFrom(alice, 80))...)
+	c.Add(0, tc.SYN(alice, 40000, tc.Web), tc.SYN(bob, 40000, tc.Web))
+	report := run(t, "block: 198.51.100.1\nrules: []", c.Pcap())
+	expect(t, report, 2, Counts{Passed: 2, Dropped: 1})
+	if rule := report.Rules[0]; rule.Name != policy.NoRule || rule.Sources[0].Address != alice.String() {
+		t.Errorf("got %+v", rule)
+	}
+}
+
+func TestTheAnswerToARefusedPacketOpensNothing(t *testing.T) {
+	var c tc.Capture
+	for port := range 10 {
+		question := testframe.UDP(netip.AddrPortFrom(alice, uint16(40000+port)), tc.Web)
+		c.Add(0, question, question.Reversed(), question)
+		c.Add(0, tc.Handshake(alice, 40000+port, tc.Web)...)
+	}
+	c.Add(time.Minute, tc.Handshake(alice, 50000, tc.Web)...) // takes the second seat
+	expect(t, run(t, `rules:
+  - {name: udp, match: {protocol: udp}, limits: [{connections: 1/d}]}
+  - {name: tcp, limits: [{connections: 1/s}, {concurrent: 2}]}`, c.Pcap()), 21, Counts{Passed: 15, Dropped: 27})
+}
+
+func TestPacketsAreChargedAtTheirLengthOnTheWire(t *testing.T) {
+	const totalLength = testframe.EthernetHeader + 2
+	segment := testframe.TCP(netip.AddrPortFrom(alice, 40000), tc.Web, testframe.ACK)
+	var c tc.Capture
+	for i, length := range []int{1500, 30_000, 200_000} {
+		segment.To = netip.AddrPortFrom(tc.Web.Addr(), uint16(i+1))
+		head := segment.Sized(1500).Frame()[:64]
+		if length > 1500 {
+			clear(head[totalLength:][:2]) // as offloading leaves it
+		}
+		c = append(c, slices.Repeat(tc.Capture{{Data: head, Length: length}}, 5)...)
+		c = append(c, tc.Record{Data: segment.Reversed().Frame(), Length: length})
+	}
+	expect(t, run(t, `rules:
+  - {name: cut, match: {ports: 1}, limits: [{bytes: 1kB/d, burst: 3100}]}
+  - {name: offloaded, match: {ports: 2}, limits: [{bytes: 1kB/d, burst: 61kB}]}
+  - {name: huge, match: {ports: 3}, limits: [{bytes: 1kB/d, burst: 401kB}]}`, c.Pcap()), 3, Counts{Passed: 6, Dropped: 9})
+}
+
+func TestEveryBanIsReportedOnce(t *testing.T) {
+	var c tc.Capture
+	for round := range 3 {
+		knock(&c, alice, time.Duration(round)*time.Hour, 0, 4) // the last earns a ban, which ends unseen
+	}
+	knock(&c, bob, 2*time.Hour, time.Millisecond, 10)
+	knock(&c, bob, 2*time.Hour+1500*time.Millisecond, 0, 1)
+	const rules = "rules: [{name: web, limits: [{connections: 1/min}], ban: {after: 3, for: 1s}}]"
+	want := []Source{{Address: bob.String(), Refused: 10, Bans: 1, First: 7200.001}, {alice.String(), 9, 3, 0}}
+
+	for mode, counts := range map[string]Counts{"enforce": {4, 19, 0}, "observe": {23, 0, 19}} {
+		report := run(t, "mode: "+mode+"\n"+rules, c.Pcap())
+		expect(t, report, 0, counts)
+		if rule := report.Rules[0]; rule.Bans != 4 || !slices.Equal(rule.Sources, want) {
+			t.Errorf("%s: got %+v", mode, rule)
+		}
+	}
+}
+
+func TestAFloodOfForgedSourcesHidesNoAbuser(t *testing.T) {
+	c := tc.Flood(10*followedSources, 10*time.Second)
+	knock(&c, alice, 0, 10*time.Millisecond, 1000)
+	c.Sort()
+	rule := run(t, "rules: [{name: closed, action: reject}]", c.Pcap()).Rules[0]
+	if top := rule.Sources[0]; top.Address != alice.String() || top.Refused != 1000 {
+		t.Errorf("the first source is %+v", top)
+	}
+	if !rule.Approximate || len(rule.Sources) > MaxSources || rule.Dropped != uint64(len(c)) {
+		t.Errorf("%d sources named, %+v, approximate: %t", len(rule.Sources), rule.Counts, rule.Approximate)
+	}
+}
+
+func TestFramesOfEveryLengthRun(t *testing.T) {
+	var c tc.Capture
+	for _, server := range []netip.AddrPort{tc.Web, netip.MustParseAddrPort("[2001:db8::1]:443")} {
+		for _, p := range tc.Handshake(server.Addr().Next(), 40000, server) {
+			for frame, n := p.Frame(), 0; n <= len(frame); n++ {
+				c = append(c, tc.Record{Data: frame[:n]}, tc.Record{Data: frame[:n], Length: 70_000})
+			}
+		}
+	}
+	if report := run(t, "rules: []", c.Pcap()); report.Packets != uint64(len(c)) || report.Incomplete != "" {
+		t.Errorf("got %+v", report)
+	}
+}
