@@ -118,25 +118,6 @@ func (l *Loader) Adopted() bool { return l.adopted }
 // that parent with all that it holds.
 func (l *Loader) StateDir() string { return l.pins.stateDir() }
 
-// Preload asks programs for all that would replace the ones in force, and changes nothing. Loading is
-// the slow part of an Apply, which can then follow closely on whatever must come just before it.
-func (l *Loader) Preload(programs Programs) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	all, err := listDevices()
-	if err != nil {
-		return err
-	}
-	for at := range l.attached {
-		if dev := all[at.index]; dev != nil {
-			if _, err := programs.Program(at.point.hook(dev.framing)); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
 // Apply makes programs the ones in force on the selected interfaces, and takes ours off all
 // others. An interface that stays selected is never unfiltered. On an error, all is as before.
 //

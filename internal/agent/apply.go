@@ -44,12 +44,9 @@ func (a *Agent) replaceDatapath(next *edition, swap func(*edition, *maps.Datapat
 	if err != nil {
 		return err
 	}
-	// Commit copies resized tables before the swap, and the copies age while programs load.
-	if err = a.loader.Preload(datapath); err == nil {
-		err = a.tally.aside(a.state, func() error {
-			return datapath.Commit(func() error { return swap(next, datapath) })
-		})
-	}
+	err = a.tally.aside(a.state, func() error {
+		return datapath.Commit(func() error { return swap(next, datapath) })
+	})
 	if err != nil {
 		datapath.Close()
 		return err
