@@ -90,6 +90,7 @@ struct packet {
 	__u8 icmp_code;
 	__u8 hop_limit;
 	enum fragment fragment;
+	bool group_frame;	// its Ethernet addresses are not both single hosts
 	bool quotes_known_flow; // it is an ICMP error about one
 
 	__u8 counted;	// enum counted

@@ -132,13 +132,15 @@ static __always_inline bool is_vlan(__be16 ethertype)
 }
 
 // Returns the ethertype behind the tags. That is itself a tag's if they do not end.
-static __always_inline __be16 parse_ethernet(struct cursor *c)
+static __always_inline __be16 parse_ethernet(struct cursor *c, struct packet *p)
 {
 	const struct ethhdr *eth = c->at;
 
 	if ((void *)(eth + 1) > c->end)
 		return bpf_htons(ETH_P_8021Q);
 	c->at = eth + 1;
+	if (CONSTANT(reject))
+		p->group_frame = (eth->h_dest[0] | eth->h_source[0]) & 1;
 
 	__be16 ethertype = eth->h_proto;
 

@@ -17,13 +17,18 @@ union reset {
 	} v6;
 };
 
+static __always_inline bool is_group(const union address *address, bool ipv6)
+{
+	return is_multicast(address, ipv6) || (!ipv6 && address->words[3] == INADDR_BROADCAST);
+}
+
 // Only a SYN, or the packet that would complete a handshake, gets an answer, and only under both caps. The
 // answer is never longer than the question, so the host amplifies nothing either.
 __global bool may_reset(struct packet *p)
 {
 	if (!p || !(p->counted & COUNTED_CONCURRENT) || p->tcp_flags & TCP_RST || p->fragment)
 		return false;
-	if (is_multicast(&p->tuple.local, p->tuple.ipv6) || is_multicast(&p->tuple.remote, p->tuple.ipv6))
+	if (p->group_frame || is_group(&p->tuple.local, p->tuple.ipv6) || is_group(&p->tuple.remote, p->tuple.ipv6))
 		return false;
 	if (CONSTANT(dry_run))
 		return true;

@@ -24,11 +24,17 @@ static __always_inline bool awaits_proof(const struct packet *p)
 	return flow_phase(p) == FLOW_HALF_OPEN || flow_phase(p) == FLOW_UNCONFIRMED;
 }
 
-// Whether the packet acknowledges something that the host has sent since the flow was recorded.
+// Whether a sequence number is of something that the host has sent since the flow was recorded.
+static __always_inline bool is_awaited(const struct flow_detail *detail, __u32 seq, __u32 slack)
+{
+	return seq - detail->since <= detail->host_next - detail->since + slack;
+}
+
+// A keep-alive repeats the last byte, without the byte, so its answer is one ahead of it.
 static __always_inline bool proves_peer(const struct packet *p, const struct flow_detail *detail)
 {
 	return (p->tcp_flags & (TCP_ACK | TCP_RST)) == TCP_ACK &&
-	       p->ack - detail->since <= detail->host_next - detail->since;
+	       is_awaited(detail, p->ack, flow_phase(p) == FLOW_UNCONFIRMED);
 }
 
 // A flow that was seeded from a socket has no sequence numbers until the host sends.
@@ -37,10 +43,14 @@ static __always_inline bool is_synced(const struct flow_detail *detail)
 	return detail->host_next | detail->peer_next;
 }
 
+// A reset must be exact, as the host's own stack demands. Else the peer could give up a seat and keep its connection.
 static __always_inline bool is_genuine(const struct packet *p, const struct flow_detail *detail)
 {
-	return is_synced(detail) &&
-	       (p->seq == detail->peer_next || (p->tcp_flags & TCP_ACK && p->ack == detail->host_next));
+	if (!is_synced(detail))
+		return false;
+	if (p->tcp_flags & TCP_RST)
+		return detail->peer_next - p->seq <= detail->peer_fin;
+	return p->seq == detail->peer_next || (p->tcp_flags & TCP_ACK && p->ack == detail->host_next);
 }
 
 static __always_inline bool is_finished(const struct flow_detail *detail)
@@ -240,6 +250,9 @@ static __always_inline void tcp_sent(struct packet *p)
 		expected = FLOW_HALF_OPEN | (is_syn(p) ? FLOW_OUTBOUND : 0);
 	} else if (!detail) {
 		expected = FLOW_UNCONFIRMED | (timed_note(p->flow_state) & FLOW_OUTBOUND);
+	} else if (awaits_proof(p) && !is_awaited(detail, p->seq, 0)) {
+		// Not the handshake that we saw last: with SYN cookies, the peer may complete an earlier one.
+		expected = timed_note(p->flow_state) & (FLOW_PHASE | FLOW_OUTBOUND);
 	} else if (flow_phase(p) != FLOW_CLOSED) {
 		tcp_segment_sent(p, detail);
 		return;

@@ -19,13 +19,13 @@ struct mac_addresses {
 };
 
 // The reply keeps the frame's VLAN tags, and goes back to the neighbour that sent it.
-static __always_inline bool turn_around(struct mac_addresses *macs)
+static __always_inline void *turned_around(struct mac_addresses *macs)
 {
 	struct mac_addresses was = *macs;
 
 	__builtin_memcpy(macs->destination, was.source, ETH_ALEN);
 	__builtin_memcpy(macs->source, was.destination, ETH_ALEN);
-	return !((was.destination[0] | was.source[0]) & 1); // never for a broadcast
+	return macs;
 }
 
 // The padding that Ethernet needs stays.
@@ -44,8 +44,8 @@ __global bool xdp_rewrite_as_reset(struct xdp_md *ctx, const struct packet *p)
 
 	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
 		return false;
-	return !bpf_xdp_load_bytes(ctx, 0, &macs, sizeof(macs)) && turn_around(&macs) &&
-	       !bpf_xdp_store_bytes(ctx, 0, &macs, sizeof(macs)) &&
+	return !bpf_xdp_load_bytes(ctx, 0, &macs, sizeof(macs)) &&
+	       !bpf_xdp_store_bytes(ctx, 0, turned_around(&macs), sizeof(macs)) &&
 	       !bpf_xdp_store_bytes(ctx, p->network_offset, &reset, length) &&
 	       !bpf_xdp_adjust_tail(ctx, reset_frame_length(p, length, frame_length) - frame_length);
 }
@@ -76,7 +76,7 @@ __global int xdp_parse_in_full(struct xdp_md *ctx, struct packet *p)
 
 	struct cursor c = xdp_start(ctx, p, false);
 
-	return parse_inbound(&c, parse_ethernet(&c), p);
+	return parse_inbound(&c, parse_ethernet(&c, p), p);
 }
 
 SEC("xdp.frags")
@@ -84,7 +84,7 @@ int xdplimit_xdp(struct xdp_md *ctx)
 {
 	struct packet p;
 	struct cursor c = xdp_start(ctx, &p, true);
-	enum parsed parsed = parse_ip(&c, parse_ethernet(&c), &p, INCOMING);
+	enum parsed parsed = parse_ip(&c, parse_ethernet(&c, &p), &p, INCOMING);
 
 	if (unlikely(parsed != PARSED_IP))
 		parsed = xdp_parse_in_full(ctx, &p);
@@ -112,7 +112,7 @@ static __always_inline __be16 skb_start(struct __sk_buff *skb, struct packet *p,
 
 	*c = (struct cursor){ start, start, (void *)(long)skb->data_end };
 	*p = (struct packet){ .bytes = skb->len, .segments = 1 };
-	return CONSTANT(raw_ip) ? skb->protocol : parse_ethernet(c);
+	return CONSTANT(raw_ip) ? skb->protocol : parse_ethernet(c, p);
 }
 
 __global int parse_incoming(struct __sk_buff *skb, struct packet *p)
@@ -155,8 +155,8 @@ __global bool skb_rewrite_as_reset(struct __sk_buff *skb, const struct packet *p
 
 	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
 		return false;
-	if (!CONSTANT(raw_ip) && (bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || !turn_around(&macs) ||
-				  bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0)))
+	if (!CONSTANT(raw_ip) && (bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) ||
+				  bpf_skb_store_bytes(skb, 0, turned_around(&macs), sizeof(macs), 0)))
 		return false;
 	return !bpf_skb_store_bytes(skb, p->network_offset, &reset, length, BPF_F_INVALIDATE_HASH) &&
 	       !bpf_skb_change_tail(skb, reset_frame_length(p, length, skb->len), 0);

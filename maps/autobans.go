@@ -43,17 +43,27 @@ func (c *autoBanCache) forget() {
 
 // AutoBans lists the automatic bans that hold now, in no order. If the table cannot be read, it gives the last reading.
 func (s *State) AutoBans() []AutoBan {
-	now, err := s.clock.now()
-	if err != nil || !s.current.constants.AutoBans {
-		return nil
+	var bans []AutoBan
+	s.current.eachAutoBan(func(ban AutoBan, _ autoBanRecord, holds bool) {
+		if holds {
+			bans = append(bans, ban)
+		}
+	})
+	return bans
+}
+
+// eachAutoBan visits the bans that have not ended. One holds only while the policy looks for its salt.
+func (d *Datapath) eachAutoBan(visit func(ban AutoBan, record autoBanRecord, holds bool)) {
+	now, err := d.state.clock.now()
+	if err != nil || !d.constants.AutoBans {
+		return
 	}
-	compiled, names := s.current.policy.first(), map[uint16]string{}
-	for _, rule := range s.registry.Load().Rules[1:] {
+	compiled, names := d.policy.first(), map[uint16]string{}
+	for _, rule := range d.registry.Rules[1:] {
 		names[uint16(rule.Slot)] = rule.Name
 	}
 
-	var bans []AutoBan
-	for _, record := range s.autoBanRecords(now) {
+	for _, record := range d.autoBanRecords(now) {
 		rule := &compiled.Rules[record.Rule]
 		ban := AutoBan{
 			Rule: names[record.Rule], Scope: policy.ScopeRule, Observed: record.Observed, Level: int(record.state.note()),
@@ -65,17 +75,34 @@ func (s *State) AutoBans() []AutoBan {
 			ban.Scope = policy.ScopeHost
 			masks, salts = compiled.HostBanMasks, []uint64{anyRule.Enforced.HostBanSalt, anyRule.Observed.HostBanSalt}
 		}
-		// A ban holds only while the policy looks for its salt.
-		if ban.Remaining > 0 && slices.Contains(salts, record.Salt) {
+		if ban.Remaining > 0 {
 			ban.Source = prefixUnder(masks, record.Source, record.Ipv6)
-			bans = append(bans, ban)
+			visit(ban, record, slices.Contains(salts, record.Salt))
 		}
 	}
-	return bans
 }
 
-func (s *State) autoBanRecords(now moment) []autoBanRecord {
-	cache := &s.autoBans
+// rekeyAutoBans places anew the bans that held under the policy before, and that this one would not find because it
+// bans another prefix or scope.
+func (d *Datapath) rekeyAutoBans(before *Datapath) error {
+	if before == nil || !before.constants.AutoBans {
+		return nil
+	}
+	held := map[bpfobj.CAutoBan]bool{}
+	before.eachAutoBan(func(_ AutoBan, record autoBanRecord, holds bool) { held[record.CAutoBan] = holds })
+	var lost []AutoBan
+	d.eachAutoBan(func(ban AutoBan, record autoBanRecord, holds bool) {
+		if held[record.CAutoBan] && !holds && !ban.Observed {
+			offender := fromAddress(record.Source, record.Ipv6)
+			ban.Source = netip.PrefixFrom(offender, offender.BitLen())
+			lost = append(lost, ban)
+		}
+	})
+	return d.state.RestoreAutoBans(lost)
+}
+
+func (d *Datapath) autoBanRecords(now moment) []autoBanRecord {
+	s, cache := d.state, &d.state.autoBans
 	cache.mu.Lock()
 	defer cache.mu.Unlock()
 	placed, err := s.incidents(bpfobj.CIncidentINCIDENT_AUTO_BAN)
@@ -84,8 +111,8 @@ func (s *State) autoBanRecords(now moment) []autoBanRecord {
 	}
 
 	const column = int(bpfobj.CColumnCOLUMN_AUTO_BANS)
-	_ = withView(s.current.maps[columnName(column)], func(slots []bpfobj.CSlot) {
-		_ = withView(s.current.maps[extraName(column)], func(bans []bpfobj.CAutoBan) {
+	_ = withView(d.maps[columnName(column)], func(slots []bpfobj.CSlot) {
+		_ = withView(d.maps[extraName(column)], func(bans []bpfobj.CAutoBan) {
 			cache.records, cache.placed, cache.valid = nil, placed, true
 			for i := range slots {
 				if state, live := liveState(&slots[i], now); live && state.rank() == uint64(bpfobj.CAutoBanLayoutRANK_BANNED) {

@@ -33,6 +33,9 @@ func (d *Datapath) Commit(swap func() error) error {
 		err = s.publish(during)
 	}
 	if err == nil {
+		err = d.rekeyAutoBans(previous)
+	}
+	if err == nil {
 		err = swap()
 	}
 	if err != nil {

@@ -103,30 +103,31 @@ func compileBans(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
 		if rule.Ban == nil {
 			continue
 		}
-		compiled := &out.Rules[r.Rules[i+1].Slot]
+		compiled, source := &out.Rules[r.Rules[i+1].Slot], bannedPrefix(rule.Limits)
 		compiled.Ban = bpfobj.CBanTerms{
-			Masks: masksOf(bannedPrefix(rule.Limits)), After: uint32(rule.Ban.After), Within: uint64(rule.Ban.Within),
+			Masks: masksOf(source), After: uint32(rule.Ban.After), Within: uint64(rule.Ban.Within),
 			Length: uint64(rule.Ban.For), Longest: uint64(rule.Ban.Max), Host: rule.Ban.Scope == policy.ScopeHost,
 		}
-		compiled.Enforced.BanSalt = r.banSalt(rule.Name, false, observing)
+		compiled.Enforced.BanSalt = r.banSalt(rule.Name, source, false, observing)
 		if compiled.Observed.OwnEnd > compiled.Observed.First {
-			compiled.Observed.BanSalt = r.banSalt(rule.Name, true, observing)
+			compiled.Observed.BanSalt = r.banSalt(rule.Name, source, true, observing)
 		}
 		if compiled.Ban.Host {
 			hostLimits = append(hostLimits, rule.Limits...)
 		}
 	}
 
-	out.HostBanMasks = masksOf(bannedPrefix(hostLimits))
+	hostSource := bannedPrefix(hostLimits)
+	out.HostBanMasks = masksOf(hostSource)
 	rehearsed := slices.ContainsFunc(hostLimits, func(l policy.Limit) bool { return l.Observe && l.Own() })
 	for _, entry := range r.Rules {
 		compiled := &out.Rules[entry.Slot]
 		compiled.Enforced.Observed, compiled.Observed.Observed = observing, true
 		if len(hostLimits) > 0 {
-			compiled.Enforced.HostBanSalt = r.banSalt("", false, observing)
+			compiled.Enforced.HostBanSalt = r.banSalt("", hostSource, false, observing)
 		}
 		if rehearsed {
-			compiled.Observed.HostBanSalt = r.banSalt("", true, observing)
+			compiled.Observed.HostBanSalt = r.banSalt("", hostSource, true, observing)
 		}
 	}
 }

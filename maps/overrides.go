@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -27,7 +28,7 @@ type Override struct {
 // overrideCensus saves reading the whole table on every change.
 type overrideCensus struct {
 	taken   bool
-	atMost  int // entries
+	entries int
 	removed int // since the index was last rebuilt
 }
 
@@ -51,30 +52,48 @@ func (s *State) Override(entries []Override) error {
 	if err != nil {
 		return err
 	}
-	table := s.current.maps[bpfobj.CMapOverrides]
-	if !s.overrides.taken || s.overrides.atMost+len(set.keys) > int(table.MaxEntries()) {
-		present, err := readOverrides(table)
-		if err != nil {
-			return err
-		}
-		if err := checkRoom(table, countAfter(present.keys, set.keys, withdrawn)); err != nil {
-			return err
-		}
-		s.overrides.taken, s.overrides.atMost = true, len(present.keys)
+	after, err := s.countAfter(set.keys, withdrawn)
+	if err != nil {
+		return err
 	}
-	return s.writeOverrides(set, withdrawn)
+	return s.writeOverrides(set, withdrawn, after)
 }
 
-// ReplaceOverrides sets the entries and withdraws all others. A prefix that is banned before and after stays so.
+// countAfter is how many entries a change would leave. A few keys are looked up; for many, the table is read.
+func (s *State) countAfter(added, withdrawn []bpfobj.COverrideKey) (int, error) {
+	table := s.current.maps[bpfobj.CMapOverrides]
+	count, present := s.overrides.entries, map[bpfobj.COverrideKey]struct{}{}
+	if changed := slices.Concat(added, withdrawn); s.overrides.taken && 8*len(changed) < count {
+		for _, key := range changed {
+			if table.Lookup(&key, new(bpfobj.COverride)) == nil {
+				present[key] = struct{}{}
+			}
+		}
+	} else {
+		all, err := readOverrides(table)
+		if err != nil {
+			return 0, err
+		}
+		count, present = len(all.keys), keySet(all.keys)
+	}
+
+	count -= len(present)
+	for _, key := range withdrawn {
+		delete(present, key)
+	}
+	for _, key := range added {
+		present[key] = struct{}{}
+	}
+	return count + len(present), nil
+}
+
+// ReplaceOverrides sets the entries, which must be of distinct prefixes, and withdraws all others. A prefix that is banned before and after stays so.
 func (s *State) ReplaceOverrides(entries []Override) error {
 	set, _, err := s.splitOverrides(entries)
 	if err != nil {
 		return err
 	}
 	table := s.current.maps[bpfobj.CMapOverrides]
-	if err := checkRoom(table, len(set.keys)); err != nil {
-		return err
-	}
 	present, err := readOverrides(table)
 	if err != nil {
 		return err
@@ -88,8 +107,7 @@ func (s *State) ReplaceOverrides(entries []Override) error {
 			}
 		}
 	}
-	s.overrides.taken, s.overrides.atMost = true, 0
-	return s.writeOverrides(set, withdrawn)
+	return s.writeOverrides(set, withdrawn, len(set.keys))
 }
 
 func (s *State) splitOverrides(entries []Override) (set overrideBatch, withdrawn []bpfobj.COverrideKey, err error) {
@@ -112,20 +130,6 @@ func keySet(keys []bpfobj.COverrideKey) map[bpfobj.COverrideKey]struct{} {
 	return set
 }
 
-func countAfter(present, added, withdrawn []bpfobj.COverrideKey) int {
-	if len(present) == 0 {
-		return len(added)
-	}
-	after := keySet(present)
-	for _, key := range withdrawn {
-		delete(after, key)
-	}
-	for _, key := range added {
-		after[key] = struct{}{}
-	}
-	return len(after)
-}
-
 func checkRoom(table *ebpf.Map, entries int) error {
 	if entries > int(table.MaxEntries()) {
 		return fmt.Errorf("%w: %d prefixes need room, and `capacity: {bans}` is %d", ErrFull, entries, table.MaxEntries())
@@ -133,9 +137,13 @@ func checkRoom(table *ebpf.Map, entries int) error {
 	return nil
 }
 
-func (s *State) writeOverrides(set overrideBatch, withdrawn []bpfobj.COverrideKey) error {
+func (s *State) writeOverrides(set overrideBatch, withdrawn []bpfobj.COverrideKey, entriesAfter int) error {
 	d, census := s.current, &s.overrides
 	table := d.maps[bpfobj.CMapOverrides]
+	if err := checkRoom(table, entriesAfter); err != nil {
+		return err
+	}
+	census.taken = false
 	for _, key := range withdrawn {
 		if err := table.Delete(&key); err == nil {
 			census.removed++
@@ -143,20 +151,20 @@ func (s *State) writeOverrides(set overrideBatch, withdrawn []bpfobj.COverrideKe
 			return fmt.Errorf("lift a ban: %w", err)
 		}
 	}
-	census.atMost += len(set.keys)
 	if err := d.putOverrides(set); err != nil {
 		return err
 	}
+	census.taken, census.entries = true, entriesAfter
 
 	// Stale parts of the index only cost time, so they are cleared once they are a good share of it.
-	if census.removed == 0 || 2*census.removed < census.atMost {
+	if census.removed == 0 || census.removed < census.entries {
 		return nil
 	}
 	present, err := readOverrides(table)
 	if err != nil {
 		return err
 	}
-	*census = overrideCensus{taken: true, atMost: len(present.keys)}
+	census.removed = 0
 	return d.reindexOverrides(present.keys)
 }
 

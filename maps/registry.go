@@ -113,7 +113,7 @@ func (r *registry) limitIDs() map[int]bool {
 
 // banSalt names the automatic bans of one rule, or with no name those of the whole host. Bans that are only observed
 // have salts of their own, so no change of policy can enforce them.
-func (r *registry) banSalt(rule string, rehearsal, observing bool) uint64 {
-	sum := sha256.Sum256(fmt.Append(nil, r.Seeds, rehearsal, observing, rule))
+func (r *registry) banSalt(rule string, source policy.PrefixLengths, rehearsal, observing bool) uint64 {
+	sum := sha256.Sum256(fmt.Append(nil, r.Seeds, source, rehearsal, observing, rule))
 	return binary.LittleEndian.Uint64(sum[:]) | 1 // zero means no bans
 }
