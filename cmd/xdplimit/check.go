@@ -53,23 +53,36 @@ It needs no root and no agent, and changes nothing.`,
 		}),
 	})
 	e.policyFlag(cmd, &file)
-	cmd.Flags().BoolVar(&fetch, "fetch", false, "download each URL, in place of reading the agent's copy")
+	fetchFlag(cmd, &fetch)
 	return cmd
 }
 
-func (e *env) check(ctx context.Context, file string, fetch bool) (checkReport, error) {
+func fetchFlag(cmd *cobra.Command, fetch *bool) {
+	cmd.Flags().BoolVar(fetch, "fetch", false, "download each URL, in place of reading the agent's copy")
+}
+
+// loadPolicy reads a policy and its lists without an agent.
+func (e *env) loadPolicy(ctx context.Context, file string, fetch bool) (*policy.Policy, *feeds.Snapshot, error) {
 	p, err := policy.Load(file)
 	if err != nil {
-		return checkReport{}, err
+		return nil, nil, err
 	}
 	sources := feeds.New(e.stateDir, nil)
 	defer sources.Close()
 	lists, err := agent.ResolveLists(sources, p)
 	if err != nil {
-		return checkReport{}, err
+		return nil, nil, err
 	}
 	if fetch {
 		lists = sources.Fetch(ctx, lists)
+	}
+	return p, lists, nil
+}
+
+func (e *env) check(ctx context.Context, file string, fetch bool) (checkReport, error) {
+	p, lists, err := e.loadPolicy(ctx, file, fetch)
+	if err != nil {
+		return checkReport{}, err
 	}
 	result := checkReport{File: file, Mode: p.Mode, Rules: make([]checkedPart, len(p.Rules))}
 	for i, rule := range p.Rules {

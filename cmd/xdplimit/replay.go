@@ -1,0 +1,196 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"go4.org/netipx"
+
+	"github.com/xdplimit/xdplimit/internal/agent"
+	"github.com/xdplimit/xdplimit/internal/replay"
+	"github.com/xdplimit/xdplimit/internal/replay/progress"
+	"github.com/xdplimit/xdplimit/internal/replay/suggest"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+type replayFlags struct {
+	policy         string
+	hosts          []string
+	fetch, suggest bool
+}
+
+func newReplay(e *env) *cobra.Command {
+	var flags replayFlags
+	cmd := e.reporting(&cobra.Command{
+		Use:   "replay CAPTURE",
+		Short: "Show what a policy would have done to captured traffic, or suggest one",
+		Long: `Run a capture through the real datapath, on the capture's clock, and report whom each rule would have
+refused or banned. It attaches nothing and needs no agent. CAPTURE is pcap or pcapng, plain or gzipped; - is
+standard input.`,
+		Example: `  sudo xdplimit replay yesterday.pcap --policy policy.yaml
+  xdplimit replay yesterday.pcap --suggest > policy.yaml
+  sudo tcpdump -i eth0 -s 128 -w - | sudo xdplimit replay - --host 192.0.2.1`,
+		Args: takes(1, "one capture file, or - for standard input"),
+		RunE: action(func(ctx context.Context, args []string) error {
+			hosts, err := e.hostSet(flags.hosts)
+			if err != nil {
+				return err
+			}
+			if flags.suggest {
+				return e.suggestPolicy(ctx, args[0], hosts)
+			}
+			return e.replay(ctx, args[0], hosts, flags)
+		}),
+	})
+	e.policyFlag(cmd, &flags.policy)
+	cmd.Flags().StringSliceVar(&flags.hosts, "host", nil,
+		"`address` or prefix of the host that is filtered (default: found from the capture)")
+	fetchFlag(cmd, &flags.fetch)
+	cmd.Flags().BoolVar(&flags.suggest, "suggest", false, "print a policy that the capture's ordinary sources stay under")
+	cmd.MarkFlagsMutuallyExclusive("suggest", "policy")
+	cmd.MarkFlagsMutuallyExclusive("suggest", "fetch")
+	return cmd
+}
+
+// hostSet returns nil if no host is given.
+func (e *env) hostSet(hosts []string) (*netipx.IPSet, error) {
+	addresses, err := e.addresses(hosts, "", false)
+	if err != nil || len(addresses) == 0 {
+		return nil, err
+	}
+	var set netipx.IPSetBuilder
+	for _, address := range addresses {
+		set.AddPrefix(netip.Prefix(address))
+	}
+	return set.IPSet()
+}
+
+func (e *env) replay(ctx context.Context, path string, hosts *netipx.IPSet, flags replayFlags) error {
+	p, lists, err := e.loadPolicy(ctx, flags.policy, flags.fetch)
+	if err != nil {
+		return err
+	}
+	result, err := readCapture(ctx, e, path, func(input io.Reader) (*replay.Report, error) {
+		return replay.Run(input, p, lists.Sets(), hosts)
+	})
+	if err != nil {
+		return err
+	}
+	_, listWarnings := agent.DescribeLists(lists.Sources())
+	result.Warnings = append(result.Warnings, listWarnings...)
+	return report(e, result, describeReplay)
+}
+
+func (e *env) suggestPolicy(ctx context.Context, path string, hosts *netipx.IPSet) error {
+	result, err := readCapture(ctx, e, path, func(input io.Reader) (*suggest.Suggestion, error) {
+		return suggest.From(input, hosts)
+	})
+	if err != nil {
+		return err
+	}
+	return report(e, result, func(p *page, s *suggest.Suggestion) {
+		for line := range strings.Lines(s.Policy) {
+			p.row(strings.TrimSuffix(line, "\n"))
+		}
+	})
+}
+
+// readCapture gives read a file or standard input. A signal ends that early, so that there is a result so far.
+func readCapture[Result any](
+	ctx context.Context, e *env, path string, read func(io.Reader) (*Result, error),
+) (*Result, error) {
+	input := e.stdin
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, fmt.Errorf("open the capture: %w", err)
+		}
+		defer file.Close()
+		input = file
+	}
+
+	ctx, cancel := e.untilSignal(ctx)
+	defer cancel()
+	pipe, feed := io.Pipe() // a read from it, unlike one from the input, can be ended
+	go func() {
+		_, err := io.Copy(feed, input)
+		feed.CloseWithError(err)
+	}()
+	context.AfterFunc(ctx, func() { feed.CloseWithError(context.Cause(ctx)) })
+
+	watched, erase := progress.Watch(pipe, sizeOf(input), e.stderr)
+	defer erase()
+	return read(watched)
+}
+
+// sizeOf returns zero for all but a file.
+func sizeOf(input io.Reader) int64 {
+	if file, ok := input.(*os.File); ok {
+		if info, err := file.Stat(); err == nil {
+			return info.Size()
+		}
+	}
+	return 0
+}
+
+func describeReplay(p *page, result *replay.Report) {
+	for _, line := range result.Describe() {
+		p.linef("%s", line)
+	}
+	p.linef("%d outgoing, %s.", result.Outgoing, describeCounts(result.Counts))
+	for _, rule := range result.Rules {
+		title := "Rule " + rule.Name
+		if rule.Name == policy.NoRule {
+			title = "Without a rule"
+		}
+		p.heading(fmt.Sprintf("%s: %s.", title, describeCounts(rule.Counts)))
+		describeReplayedRule(p, rule)
+	}
+	p.labelled("Warning", result.Warnings)
+}
+
+func describeCounts(c replay.Counts) string {
+	if c.WouldDrop > 0 {
+		return fmt.Sprintf("%d passed (%d of them only while observing), %d dropped", c.Passed, c.WouldDrop, c.Dropped)
+	}
+	return fmt.Sprintf("%d passed, %d dropped", c.Passed, c.Dropped)
+}
+
+func describeReplayedRule(p *page, rule replay.Rule) {
+	const shown = 10
+	replayedOutcomeTable.print(p, rule.Outcomes)
+	replayedSourceTable.print(p, rule.Sources[:min(len(rule.Sources), shown)])
+	bans := count(int(rule.Bans), "ban", "bans")
+	switch {
+	case rule.Approximate:
+		p.linef("  Over %d sources and %s in all; each source's counts are lower bounds.", rule.SourceCount, bans)
+	case rule.SourceCount > shown:
+		p.linef("  %d sources and %s in all; --json names up to %d.", rule.SourceCount, bans, replay.MaxSources)
+	}
+}
+
+var replayedOutcomeTable = table[replay.Outcome]{
+	header: []string{"  VERDICT", "REASON", "PACKETS", "BYTES"},
+	cells: func(o replay.Outcome) []string {
+		reason := string(o.Reason)
+		if o.Limit > 0 {
+			reason += fmt.Sprintf(" (limit %d)", o.Limit)
+		}
+		return []string{"  " + string(o.Verdict), reason, strconv.FormatUint(o.Packets, 10), strconv.FormatUint(o.Bytes, 10)}
+	},
+}
+
+var replayedSourceTable = table[replay.Source]{
+	header: []string{"  SOURCE", "REFUSED", "BANS", "FIRST AFTER"},
+	cells: func(s replay.Source) []string {
+		first := seconds(time.Duration(s.First * float64(time.Second)))
+		return []string{"  " + s.Address, strconv.FormatUint(s.Refused, 10), strconv.FormatUint(s.Bans, 10), first}
+	},
+}
