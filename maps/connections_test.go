@@ -1,0 +1,270 @@
+package maps_test
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/testframe"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// Of modelPolicy's rule `seats`. A silent connection's seat is free between seatsIdle and seatsFreed.
+const (
+	seats      = 10
+	seatsIdle  = time.Minute
+	seatsFreed = seatsIdle*5/4 + slack
+)
+
+func (r rig) fillSeats(client netip.Addr) (open []*connection) {
+	r.t.Helper()
+	for range seats {
+		open = append(open, r.connect(seatsPort, client))
+	}
+	r.expect(synTo(seatsPort, client), overOwnLimit)
+	return open
+}
+
+// stateOf returns the state in which Flows lists a connection, or "".
+func (r rig) stateOf(c *connection) string {
+	for flow := range r.Flows() {
+		if flow.Remote == c.peer && flow.Local == c.host {
+			return flow.State
+		}
+	}
+	return ""
+}
+
+func (r rig) expectState(c *connection, want string) {
+	r.t.Helper()
+	if got := r.stateOf(c); got != want {
+		r.t.Fatalf("the connection is %q, want %q", got, want)
+	}
+}
+
+func TestConnectionsLimitNeverTouchesAnOpenConnection(t *testing.T) {
+	sharedRig(t, plainPolicy).eachFamily(func(r rig, f family) {
+		client := f.client()
+		open, older := r.connect(80, client), newConnection(80, client)
+		r.equal("further connections", r.passes(50, synTo(80, client)), 9)
+		r.expect(open.fromPeer(data), notCounted)
+		r.expect(older.fromPeer(data), notCounted)
+	})
+}
+
+func TestOnlyAnAcknowledgementOfTheHostsSYNEstablishes(t *testing.T) {
+	sharedRig(t, modelPolicy).eachFamily(func(r rig, f family) {
+		c := newConnection(seatsPort, f.client())
+		r.begin(c)
+		for _, flags := range []testframe.Flags{ack, data, fin | ack, rst, rst | ack, syn | ack} {
+			r.deliver(c.forged(flags).Frame())
+		}
+		for _, miss := range []uint32{c.hostNext - 1, c.hostNext + 1, 0} {
+			p := c.fromPeer(ack)
+			p.Ack = miss
+			r.deliver(p.Frame())
+		}
+		r.expectState(c, "opening")
+		r.deliver(c.fromPeer(ack).Frame())
+		r.expectState(c, "established")
+	})
+}
+
+func TestThousandHandshakesAtOnceShareTheSeats(t *testing.T) {
+	r := sharedRig(t, modelPolicy)
+	program := r.program(maps.XDP)
+	for range 1 + scaled(10) {
+		client, acks := ipv4.client(), make([][][]byte, cores())
+		for i := range 1000 {
+			c := newConnection(seatsPort, client)
+			if !r.begin(c) {
+				t.Fatalf("SYN %d was refused, though no connection is open", i)
+			}
+			acks[i%cores()] = append(acks[i%cores()], c.fromPeer(ack).Frame())
+		}
+		finish := func(core int) int {
+			return count(len(acks[core]), func(i int) bool { return r.testRun(program, acks[core][i]) == xdpPass })
+		}
+		r.equal("handshakes finished", onAllCores(finish), seats)
+		r.equal("also when the rest try again", onAllCores(finish), seats)
+		r.wait(time.Hour)
+	}
+}
+
+func TestForgedSYNsFillNoSeat(t *testing.T) {
+	r, victim := sharedRig(t, modelPolicy), ipv6.client()
+	for range 100 {
+		c := newConnection(seatsPort, victim)
+		r.begin(c)
+		r.deliver(c.forged(ack).Frame())
+	}
+	r.fillSeats(victim)
+}
+
+func TestSeatIsFreedOnceWhenItsConnectionEnds(t *testing.T) {
+	type step struct {
+		byHost bool
+		flags  testframe.Flags
+	}
+	for name, steps := range map[string][]step{
+		"the peer closes":         {{false, fin | ack}, {true, fin | ack}, {false, ack}},
+		"the host closes":         {{true, fin | ack}, {false, fin | ack}, {true, ack}},
+		"the peer resets":         {{false, rst}, {false, rst}},
+		"the host resets":         {{true, rst | ack}, {true, rst}},
+		"a close ends in a reset": {{false, fin | ack}, {true, data}, {false, rst}},
+	} {
+		sharedRig(t, modelPolicy).run(name, func(r rig) {
+			client := ipv4.client()
+			c := r.fillSeats(client)[3]
+			r.wait(seatsIdle / 2)
+			for _, s := range append([]step{{false, data}, {true, data}}, steps...) {
+				if s.byHost {
+					r.emit(c.fromHost(s.flags))
+				} else {
+					r.expect(c.fromPeer(s.flags), notCounted)
+				}
+			}
+			r.expectState(c, "")
+			r.equal("seats freed", r.connects(3, seatsPort, client), 1)
+		})
+	}
+}
+
+func TestBlindForgerFreesNoSeat(t *testing.T) {
+	sharedRig(t, modelPolicy).eachFamily(func(r rig, f family) {
+		client := f.client()
+		for _, c := range r.fillSeats(client) {
+			for _, flags := range []testframe.Flags{rst, rst | ack, fin, fin | ack, syn, syn | ack} {
+				r.deliver(c.forged(flags).Frame())
+				r.emit(c.fromHost(ack))
+			}
+			r.expectState(c, "established")
+		}
+		r.equal("seats freed", r.connects(3, seatsPort, client), 0)
+	})
+}
+
+func TestSilentConnectionsLoseTheirSeats(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	r.wait(7 * time.Second)
+	open := r.fillSeats(client)
+	live := func(d time.Duration) {
+		r.wait(d)
+		for _, c := range open[:4] {
+			r.expect(c.fromPeer(data), notCounted)
+			r.emit(c.fromHost(ack))
+		}
+		for _, c := range open[4:] {
+			r.deliver(c.forged(ack).Frame())
+		}
+	}
+	live(seatsIdle - time.Second)
+	r.equal("seats free just before the idle time", r.connects(seats, seatsPort, client), 0)
+	live(seatsFreed - seatsIdle + time.Second)
+	r.equal("seats free after it", r.connects(seats, seatsPort, client), 6)
+}
+
+func TestSeatsHealAfterTheirFlowsAreEvicted(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	open := r.fillSeats(client)
+	query := testframe.UDP(newPort(ipv4.host), newPort(ipv4.forger())).Frame()
+	for range 5 * capacity {
+		testframe.SetDestination(query, ipv4.forger())
+		r.emitFrame(query)
+	}
+	evicted := count(seats, func(i int) bool { return r.stateOf(open[i]) == "" })
+	r.between("evicted by the host's own flows", evicted, seats/2, seats)
+
+	for range 4 {
+		r.wait(seatsIdle / 2)
+		for _, c := range open[:4] {
+			r.emit(c.fromHost(data))
+			r.expect(c.fromPeer(ack), notCounted)
+		}
+	}
+	r.wait(5 * time.Minute)
+	for _, c := range open[:4] {
+		r.emit(c.fromHost(data))
+		r.expect(c.fromPeer(ack), notCounted)
+	}
+	r.equal("seats free", r.connects(seats, seatsPort, client), 6)
+}
+
+func TestStraysArePacketsOfNoKnownConnection(t *testing.T) {
+	sharedRig(t, modelPolicy).eachFamily(func(r rig, f family) {
+		client := f.client()
+		r.expect(strayTo(straysPort, client), withinLimits, overOwnLimit)
+		c := r.connect(straysPort, client)
+		r.expect(c.fromPeer(data), notCounted)
+		r.expect(c.fromPeer(fin|ack), notCounted)
+		r.emit(c.fromHost(fin | ack))
+		r.expect(c.fromPeer(ack), notCounted)
+		r.wait(time.Hour)
+		r.expect(c.fromPeer(ack), overOwnLimit)
+	})
+}
+
+func TestUnknownConnectionIsAdoptedWhenThePeerAcknowledgesTheHost(t *testing.T) {
+	sharedRig(t, modelPolicy).eachFamily(func(r rig, f family) {
+		client := f.client()
+		r.expect(strayTo(straysPort, client), withinLimits, overOwnLimit)
+
+		older := newConnection(straysPort, client)
+		r.emit(older.fromHost(data))
+		r.expect(older.forged(ack), overOwnLimit)
+		r.expect(older.fromPeer(ack), notCounted)
+		r.expectState(older, "established")
+
+		// A forger chooses the sequence number of the reset that answers it.
+		fake := newConnection(straysPort, client)
+		r.emit(fake.fromHost(rst))
+		r.expect(fake.fromPeer(ack), overOwnLimit)
+	})
+}
+
+func TestAdoptedConnectionsKeepGoingAndTakeSeats(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	for range seats + 2 {
+		older := newConnection(seatsPort, client)
+		r.emit(older.fromHost(data))
+		r.expect(older.fromPeer(ack), notCounted)
+	}
+	r.expect(synTo(seatsPort, client), overOwnLimit)
+}
+
+func TestSeededConnectionsAreKnownFromTheirFirstPacket(t *testing.T) {
+	sharedRig(t, modelPolicy).eachFamily(func(r rig, f family) {
+		client := f.client()
+		r.expect(strayTo(straysPort, client), withinLimits, overOwnLimit)
+		upload, seated := newConnection(straysPort, client), newConnection(fullHousePort, client)
+		download, answer := newConnection(closedPort, client), udpTo(gamePort, client)
+		connections := []maps.Connection{
+			{Protocol: policy.TCP, Local: upload.host, Remote: upload.peer},
+			{Protocol: policy.TCP, Local: seated.host, Remote: seated.peer},
+			{Protocol: policy.TCP, Local: download.host, Remote: download.peer, Outbound: true},
+			{Protocol: policy.UDP, Local: answer.To, Remote: answer.From, Outbound: true},
+		}
+		check(r.t, r.Seed(connections))
+		check(r.t, r.Seed(connections))
+		r.expect(answer, reply)
+
+		r.wait(30 * time.Minute)
+		r.expect(upload.fromPeer(data), notCounted)
+		r.expect(download.fromPeer(data), reply)
+		r.expect(synTo(fullHousePort, client), overOwnLimit.rejected())
+		r.emit(seated.fromHost(fin | ack))
+		r.equal("seats freed", r.connects(2, fullHousePort, client), 1)
+	})
+}
+
+func TestConnectionWhoseAnswersLeaveUnseenIsNoStray(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	r.expect(strayTo(straysPort, client), withinLimits, overOwnLimit)
+	c := newConnection(straysPort, client)
+	r.expect(c.fromPeer(syn), withinLimits)
+	for range 5 {
+		r.expect(c.fromPeer(data), notCounted)
+		r.wait(30 * time.Minute)
+	}
+}

@@ -1,0 +1,163 @@
+package maps_test
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/testframe"
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+// forgedSources is what the tables must withstand.
+const forgedSources = 10 * capacity
+
+func clients(f family, n int) []netip.Addr {
+	sources := make([]netip.Addr, n)
+	for i := range sources {
+		sources[i] = f.client()
+	}
+	return sources
+}
+
+// passesOfAll sends a SYN from each source, so many times over.
+func (r rig) passesOfAll(times int, port uint16, sources []netip.Addr) int {
+	frame := synTo(port, sources[0]).Frame()
+	return count(times*len(sources), func(i int) bool {
+		testframe.SetSource(frame, sources[i%len(sources)])
+		return r.deliver(frame)
+	})
+}
+
+func TestCapacitySourcesAllOverTheirLimit(t *testing.T) {
+	r, sources := sharedRig(t, plainPolicy), clients(ipv4, capacity)
+	r.setLimit("web", "connections: 1/s, burst: 2")
+	program, p, passed := r.program(maps.XDP), synTo(80, sources[0]), 0
+	const seconds = 2
+	for range 1 + seconds {
+		passed += onAllCores(func(int) int {
+			frame := p.Frame()
+			return count(2*capacity, func(i int) bool {
+				testframe.SetSource(frame, sources[i%capacity])
+				return r.testRun(program, frame) == xdpPass
+			})
+		})
+		r.wait(time.Second)
+	}
+	const want = capacity * (2 + seconds)
+	r.between("passed", passed, want*99/100, want*101/100)
+}
+
+func TestForgedSourcesFreeNoLimitedSource(t *testing.T) {
+	for _, c := range []struct {
+		policy, rule, limit string
+		port                uint16
+		burst               int
+		flood               time.Duration // less than a token takes
+	}{
+		{plainPolicy, "web", "connections: 5/s, burst: 10", 80, 10, 100 * time.Millisecond},
+		{plainPolicy, "web", "connections: 2/h, burst: 1", 80, 1, 20 * time.Minute},
+		{modelPolicy, "window", "connections: 1/min, algorithm: sliding-window", windowPort, 1, 50 * time.Second},
+	} {
+		sharedRig(t, c.policy).run(c.limit, func(r rig) {
+			r.setLimit(c.rule, c.limit)
+			limited, forged := clients(ipv4, 100), r.floodOf(synTo(c.port, ipv4.forger()))
+			r.equal("before", r.passesOfAll(c.burst+1, c.port, limited), c.burst*len(limited))
+			for range 10 {
+				r.equal("forged sources passed", forged.send(forgedSources/10), forgedSources/10)
+				r.wait(c.flood / 10)
+			}
+			r.equal("afterwards", r.passesOfAll(1, c.port, limited), 0)
+			r.equal("of a newcomer", r.connects(c.burst+5, c.port, ipv4.client()), c.burst)
+		})
+	}
+}
+
+func TestForgedSourcesFreeNoSourceThatKeepsItsWindowFull(t *testing.T) {
+	r, limited := sharedRig(t, modelPolicy), clients(ipv4, 20)
+	r.setLimit("window", "connections: 2/min, algorithm: sliding-window")
+	r.equal("at first", r.passesOfAll(3, windowPort, limited), 2*len(limited))
+	r.wait(76 * time.Second)
+	r.equal("a window later", r.passesOfAll(3, windowPort, limited), 2*len(limited))
+	r.wait(50 * time.Second)
+	r.floodOf(synTo(windowPort, ipv4.forger())).send(forgedSources / 2)
+	r.equal("after the flood", r.passesOfAll(1, windowPort, limited), 0)
+}
+
+func TestForgedSourcesEndNoConnectionAndLoseNoReply(t *testing.T) {
+	for name, p := range map[string]testframe.Packet{"TCP": synTo(80, ipv6.forger()), "UDP": udpTo(53, ipv4.forger())} {
+		sharedRig(t, strictPolicy).run(name, func(r rig) {
+			var inbound, outbound []*connection
+			var answers []testframe.Packet
+			for range 50 {
+				inbound, outbound = append(inbound, r.connect(80, ipv4.client())), append(outbound, r.dial(ipv6.client()))
+			}
+			forged := r.floodOf(p)
+			for range 50 {
+				answers = append(answers, r.ask(listed[ipv4].blocked))
+				r.equal("forged sources passed", forged.send(forgedSources/50), forgedSources/50)
+				r.wait(time.Second)
+			}
+			for i := range answers {
+				r.expectState(inbound[i], "established")
+				r.expect(outbound[i].fromPeer(data), reply)
+				r.expect(answers[i], reply)
+			}
+			r.expectState(r.connect(80, ipv4.client()), "established")
+		})
+	}
+}
+
+func TestAnswerToAQuestionThatAFloodPushedOutMakesNoReply(t *testing.T) {
+	r := sharedRig(t, strictPolicy)
+	question := func(source netip.Addr) testframe.Packet {
+		return testframe.UDP(netip.AddrPortFrom(source, 7000), hostPort(source, 9998))
+	}
+	slow := question(ipv4.client())
+	r.expect(slow, withinLimits, withinLimits)
+	r.wait(time.Second)
+	r.floodOf(question(ipv4.forger())).send(forgedSources / 2)
+	r.emit(slow.Reversed())
+	if got := r.decide(slow.Frame()); got.Reason == maps.ReasonReply {
+		t.Errorf("the client's next packet got %+v", got)
+	}
+}
+
+func TestForgedSourcesLiftNoBanAndFreeNoSeat(t *testing.T) {
+	r, offenders, seated := sharedRig(t, modelPolicy), clients(ipv4, 100), ipv4.client()
+	r.passesOfAll(4, sshPort, offenders)
+	r.equal("bans", len(r.AutoBans()), len(offenders))
+	r.fillSeats(seated)
+
+	// Each forged source comes twice, so that it has a strike on record.
+	r.wait(time.Second)
+	r.equal("forged SYNs passed", r.passesOfAll(1, windowPort, clients(ipv4, 2*capacity)), 2*capacity)
+	frame := synTo(sshPort, ipv4.forger()).Frame()
+	for range forgedSources {
+		testframe.SetSource(frame, ipv4.forger())
+		r.deliver(frame)
+		r.deliver(frame)
+	}
+	for _, offender := range offenders {
+		r.expect(synTo(sshPort, offender), autoBanned)
+	}
+	r.expect(synTo(seatsPort, seated), overOwnLimit)
+}
+
+func TestPacketThatFindsNoSlotPassesAndIsCounted(t *testing.T) {
+	r := sharedRig(t, plainPolicy)
+	r.setLimit("web", "connections: 2/h, burst: 1")
+	frame := synTo(80, ipv4.forger()).Frame()
+	got := r.counted(func() {
+		for range 4 * capacity {
+			testframe.SetSource(frame, ipv4.forger())
+			if !r.deliver(frame) {
+				t.Fatal("a newcomer was refused")
+			}
+			r.deliver(frame)
+		}
+	})
+	r.equal("counted", got.packets, 8*capacity)
+	r.between("refused", got.byOutcome[overOwnLimit], capacity, 4*capacity)
+	r.expect(synTo(80, ipv4.client()), tableFull, tableFull)
+}
