@@ -75,6 +75,8 @@ func (d *Datapath) carrySlots() error {
 		return err
 	}
 	flows := timedKind(now, uint64(bpfobj.CFlowRankRANK_PROVEN))
+	byExpiry := flows.isLater
+	flows.isLater = func(a, b uint64) bool { return isClosedFlow(timed(a)) || byExpiry(a, b) && !isClosedFlow(timed(b)) }
 	if err := d.carryTable(flowsSection, bpfobj.CMapFlowDetails, flows); err != nil {
 		return err
 	}

@@ -72,5 +72,14 @@ func (r *EventReader) Read() (Event, error) {
 	}, nil
 }
 
+// Pending reports whether more events were waiting when the last one was read.
+func (r *EventReader) Pending() bool { return r.record.Remaining > 0 }
+
+// Now reads the clock that events are dated by. It may run beside any method of the State.
+func (r *EventReader) Now() (time.Duration, error) {
+	now, err := r.state.clock.now()
+	return time.Duration(now.Coarse), err
+}
+
 // Close ends a waiting Read.
 func (r *EventReader) Close() error { return r.ring.Close() }

@@ -46,11 +46,13 @@ func (s *State) Flows() iter.Seq[Flow] {
 	}
 }
 
+func isClosedFlow(state timed) bool { return state.rank() == uint64(bpfobj.CFlowRankRANK_CLOSED) }
+
 func readFlow(slot *bpfobj.CSlot, shared *bpfobj.CFlowDetail, now moment) (Flow, bool) {
 	state, live := liveState(slot, now)
 	note := bpfobj.CFlowNote(state.note())
 	phase := bpfobj.CFlowPhase(note & bpfobj.CFlowNoteFLOW_PHASE)
-	if !live || note&bpfobj.CFlowNoteFLOW_DESCRIBED == 0 || phase == bpfobj.CFlowPhaseFLOW_CLOSED {
+	if !live || note&bpfobj.CFlowNoteFLOW_DESCRIBED == 0 || isClosedFlow(state) {
 		return Flow{}, false
 	}
 	detail := *shared

@@ -36,6 +36,7 @@ type succession struct {
 	next       *registry
 	takenSlots map[int]bool
 	takenIDs   map[int]bool
+	resized    bool
 }
 
 func (r *registry) succeed(p *policy.Policy) *registry {
@@ -44,6 +45,7 @@ func (r *registry) succeed(p *policy.Policy) *registry {
 		s.takenSlots[rule.Slot] = true
 	}
 
+	s.next.Capacity, s.resized = p.Capacity, r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows
 	s.next.Rules = []ruleEntry{s.builtins(r.rule(""))}
 	for _, rule := range p.Rules {
 		s.next.Rules = append(s.next.Rules, s.rule(rule, r.rule(rule.Name), p.Mode == policy.Observe))
@@ -74,7 +76,8 @@ func (s *succession) rule(rule policy.Rule, before *ruleEntry, observing bool) r
 	ancestors := pairLimits(rule.Limits, before.Limits)
 
 	// A connection has a seat in all of its rule's `concurrent` limits or in none. So if they change, all start afresh.
-	sameSeats := before.Idle == rule.IdleTCP && sameConcurrent(rule.Limits, ancestors, before.Limits)
+	// They do in new tables too: a copy would keep the seats of connections that close while it is made.
+	sameSeats := !s.resized && before.Idle == rule.IdleTCP && sameConcurrent(rule.Limits, ancestors, before.Limits)
 	if sameSeats {
 		entry.Seating = before.Seating
 	}

@@ -23,6 +23,8 @@ type registry struct {
 	Epoch  moment     `json:"epoch"`
 	Tables []pinName  `json:"tables"`
 
+	Capacity policy.Capacity `json:"capacity"`
+
 	// Rules starts with the one for packets that match none, which holds the built-in limits.
 	Rules []ruleEntry `json:"rules"`
 
