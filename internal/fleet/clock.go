@@ -11,7 +11,7 @@ type clock struct {
 
 func (c *clock) known() bool { return !c.reading.IsZero() }
 
-func (c *clock) now() time.Time { return c.reading.Add(time.Since(c.taken)).Truncate(time.Microsecond) }
+func (c *clock) now() time.Time { return c.reading.Add(time.Since(c.taken)) }
 
 // set takes what the server read at some moment between asked and answered. It moves the clock only as far as that
 // proves it wrong, so a slow answer does no harm.

@@ -8,7 +8,6 @@ import (
 	"context"
 	"log/slog"
 	"math/rand/v2"
-	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -37,7 +36,6 @@ type Node struct {
 	breaker *breaker
 	pardons pardons
 	stop    context.CancelFunc
-	running sync.WaitGroup
 }
 
 // Join starts to take part in the fleet, in the background. It fails only if the store cannot be read.
@@ -48,13 +46,10 @@ func Join(cfg Config) (*Node, error) {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	n := &Node{Replica: replica, cfg: cfg, redis: cfg.Access.client(), breaker: newBreaker(cfg), stop: stop}
-	n.running.Go(func() { n.follow(ctx) })
-	n.running.Go(func() { n.offer(ctx) })
-	n.running.Go(func() { n.settle(ctx) })
-	n.running.Go(func() {
-		<-ctx.Done()
-		n.redis.Close() // which ends the calls that wait
-	})
+	go n.follow(ctx)
+	go n.offer(ctx)
+	go n.settle(ctx)
+	context.AfterFunc(ctx, func() { n.redis.Close() }) // which ends the calls that wait
 	return n, nil
 }
 
@@ -63,9 +58,6 @@ func (n *Node) Leave() {
 	n.stop()
 	n.close()
 }
-
-// Wait returns once a node that has left has ended all of its work.
-func (n *Node) Wait() { n.running.Wait() }
 
 // Status is how a node is doing.
 type Status struct {

@@ -24,11 +24,12 @@ const grace = time.Minute
 // forever is how long a permanent ban, and so its unban, is kept. Lua counts microseconds exactly until then.
 var forever = time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// moved returns the record with its start and end on a clock that is ahead by d.
+// moved returns the record with its start and end on a clock that is ahead by d. They are as precise as Redis and the
+// store keep them, or no record would ever come back the same.
 func moved(r record, d time.Duration) record {
-	r.Start = r.Start.Add(d)
+	r.Start = r.Start.Add(d).Truncate(time.Microsecond).UTC()
 	if !r.End.IsZero() {
-		r.End = r.End.Add(d)
+		r.End = r.End.Add(d).Truncate(time.Microsecond).UTC()
 	}
 	return r
 }

@@ -76,7 +76,7 @@ func (r *Replica) offset() time.Duration {
 	if !r.clock.known() {
 		return 0
 	}
-	return r.clock.now().Sub(r.wall()).Truncate(time.Microsecond)
+	return r.clock.now().Sub(r.wall())
 }
 
 // stepped reports whether one of the clocks has jumped since the records were applied.
@@ -98,7 +98,7 @@ func (r *Replica) Publish(made []store.FleetBan) error {
 func (r *Replica) Lift(pick func(store.FleetBan) bool) (lifted int, err error) {
 	r.mu.Lock()
 	defer r.unlock()
-	offset, now := r.offset(), r.wall().Truncate(time.Microsecond).UTC()
+	offset, now := r.offset(), r.wall()
 	for id, ban := range r.records {
 		if !ban.Draft {
 			ban = moved(ban, -offset)

@@ -23,6 +23,9 @@ import (
 // patience is long, so that only a fault runs it out, even on a loaded machine.
 const patience = time.Minute
 
+// Loopback is the address of every server that has no namespace.
+var Loopback = netip.MustParseAddr("127.0.0.3")
+
 // Server is one process, which keeps nothing on disk. Its methods fail the test on an error.
 type Server struct {
 	// Address is on the loopback interface. In a namespace, the server listens on that port of every address.
@@ -51,8 +54,8 @@ func New(tb testing.TB, namespace *netlab.Namespace, settings ...string) *Server
 	tb.Cleanup(func() {
 		s.Client.Close()
 		s.Kill()
-		if log, err := os.ReadFile(s.path("log")); tb.Failed() && err == nil {
-			tb.Logf("the log of %s on %s:\n%s", s.program, s.Address, log)
+		if tb.Failed() {
+			tb.Logf("the log of %s on %s:\n%s", s.program, s.Address, s.Log())
 		}
 		check(tb, os.RemoveAll(dir))
 	})
@@ -90,7 +93,7 @@ func freePort(tb testing.TB) netip.AddrPort {
 	holder, err := net.Listen("tcp", "127.0.0.2:0")
 	check(tb, err)
 	tb.Cleanup(func() { holder.Close() })
-	return netip.AddrPortFrom(netip.MustParseAddr("127.0.0.3"), netip.MustParseAddrPort(holder.Addr().String()).Port())
+	return netip.AddrPortFrom(Loopback, netip.MustParseAddrPort(holder.Addr().String()).Port())
 }
 
 func (s *Server) path(name string) string { return filepath.Join(s.dir, name) }
@@ -147,6 +150,12 @@ func (s *Server) Freeze() { s.signal(syscall.SIGSTOP) }
 func (s *Server) Thaw() { s.signal(syscall.SIGCONT) }
 
 func (s *Server) signal(signal syscall.Signal) { check(s.tb, s.cmd.Process.Signal(signal)) }
+
+// Log returns all that the server has logged.
+func (s *Server) Log() string {
+	log, _ := os.ReadFile(s.path("log")) // one that never ran has none
+	return string(log)
+}
 
 // Info returns one field of INFO, such as "used_memory", or "" if there is none.
 func (s *Server) Info(field string) string {

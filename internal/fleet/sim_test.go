@@ -1,0 +1,199 @@
+package fleet
+
+import (
+	"bytes"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/store"
+	"github.com/xdplimit/xdplimit/internal/testredis"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// A sim is a real Node with no kernel and no disk, so that a test can have many.
+type sim struct {
+	*Node
+	tb       testing.TB
+	cfg      Config
+	left     chan struct{}
+	applying sync.WaitGroup
+
+	mu      sync.Mutex
+	log     bytes.Buffer
+	saved   map[recordID]record
+	inForce map[recordID]time.Time // and since when
+	// heavy is what each round reports: this many keys, which have each spent two of a 100/s limit.
+	heavy, firstKey int
+	limit           policy.Limit
+}
+
+// readSettings takes the keys of fleet, as they would stand in a policy file in dir.
+func readSettings(tb testing.TB, dir, keys string) *Access {
+	tb.Helper()
+	p, err := policy.Parse(filepath.Join(dir, "policy.yaml"), []byte("fleet: {"+keys+"}"))
+	must(tb, err)
+	access, err := ReadAccess(*p.Fleet)
+	must(tb, err)
+	return access
+}
+
+func accessTo(tb testing.TB, server *testredis.Server, sync string) *Access {
+	tb.Helper()
+	return readSettings(tb, "/", fmt.Sprintf("redis: %q, sync: %s", server.URL(), sync))
+}
+
+// newSim returns a node that has not joined yet.
+func newSim(tb testing.TB, access *Access) *sim {
+	tb.Helper()
+	s := &sim{tb: tb, saved: map[recordID]record{}, inForce: map[recordID]time.Time{}}
+	s.limit = policy.Limit{
+		Counts: policy.Connections, Per: policy.PerSource, Algorithm: policy.TokenBucket,
+		Rate: policy.Rate{Count: 100, Period: time.Second}, Burst: 100, Shared: true,
+	}
+	s.cfg = Config{
+		Access: access, Store: s, Meter: s, Bans: 500_000, Sources: 250_000,
+		Wall: time.Now, Log: slog.New(slog.NewTextHandler(s, nil)),
+	}
+	tb.Cleanup(s.leave)
+	return s
+}
+
+func (s *sim) join() *sim {
+	node, err := Join(s.cfg)
+	must(s.tb, err)
+	s.Node = node
+	left := make(chan struct{})
+	s.left = left
+	s.applying.Go(func() {
+		for {
+			select {
+			case <-left:
+				return
+			case <-node.Changed():
+				s.apply(node.Changes())
+				_ = node.Save() // a map cannot fail
+			}
+		}
+	})
+	return s
+}
+
+func (s *sim) leave() {
+	if s.Node != nil {
+		s.Leave()
+		close(s.left)
+		s.applying.Wait()
+		s.Node = nil
+	}
+}
+
+func (s *sim) locked(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+}
+
+func (s *sim) apply(changes []record) {
+	s.locked(func() {
+		for _, r := range changes {
+			if _, held := s.inForce[r.FleetBanID]; r.Lifted {
+				delete(s.inForce, r.FleetBanID)
+			} else if !held {
+				s.inForce[r.FleetBanID] = time.Now()
+			}
+		}
+	})
+}
+
+func (s *sim) Write(text []byte) (n int, err error) {
+	s.locked(func() { n, err = s.log.Write(text) })
+	return n, err
+}
+
+func (s *sim) FleetBans(string) (all []store.FleetBan, _ error) {
+	s.locked(func() {
+		for _, r := range s.saved {
+			all = append(all, r)
+		}
+	})
+	return all, nil
+}
+
+func (s *sim) WriteFleetBans(_ string, deletions, puts []store.FleetBan) error {
+	s.locked(func() {
+		for _, r := range deletions {
+			delete(s.saved, r.FleetBanID)
+		}
+		for _, r := range puts {
+			s.saved[r.FleetBanID] = r
+		}
+	})
+	return nil
+}
+
+func (s *sim) TakeUsage() (usage []maps.Usage, limits []maps.LimitState, err error) {
+	s.locked(func() {
+		usage, limits = make([]maps.Usage, s.heavy), []maps.LimitState{{Rule: "api", Number: 1, Effective: s.limit}}
+		for i := range usage {
+			usage[i] = maps.Usage{Rule: "api", Limit: 1, Spent: 2, Used: 2}
+			err = usage[i].Key.UnmarshalText(fmt.Appendf(nil, "f0%06x", s.firstKey+i))
+		}
+	})
+	return usage, limits, err
+}
+
+func (*sim) Charge([]maps.Usage) error { return nil }
+
+func source(n int) recordID {
+	return recordID{Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{240, byte(n >> 16), byte(n >> 8), byte(n)}), 32)}
+}
+
+// ban takes zero for a permanent ban.
+func (s *sim) ban(length time.Duration, ids ...recordID) {
+	made := make([]record, len(ids))
+	for i, id := range ids {
+		made[i] = record{FleetBanID: id, Start: s.cfg.Wall()}
+		if length > 0 {
+			made[i].End = made[i].Start.Add(length)
+		}
+	}
+	must(s.tb, s.Publish(made))
+	s.Reapply(made)
+	signal(s.changed)
+}
+
+func (s *sim) unban(id recordID) {
+	_, err := s.Lift(func(r record) bool { return r.FleetBanID == id })
+	must(s.tb, err)
+	s.Reapply([]record{{FleetBanID: id}})
+	signal(s.changed)
+}
+
+func (s *sim) bannedSince(id recordID) (since time.Time, banned bool) {
+	s.locked(func() { since, banned = s.inForce[id] })
+	return since, banned
+}
+
+func awaitBan(id recordID, want bool, sims ...*sim) {
+	for _, s := range sims {
+		testredis.Await(s.tb, fmt.Sprintf("the ban of %s to be %t", id.Prefix, want), func() bool {
+			_, banned := s.bannedSince(id)
+			return banned == want
+		})
+	}
+}
+
+func awaitInStep(sims ...*sim) {
+	for _, s := range sims {
+		testredis.Await(s.tb, "a node to be in step", func() bool {
+			status := s.Status()
+			return status.Problem == nil && status.Unsent == 0
+		})
+	}
+}
