@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"regexp"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -140,9 +139,7 @@ func (l *lab) tallySYNs(source netip.Addr) (read func() int) {
 	return func() int {
 		l.t.Helper()
 		listing := testnet.Run(l.t, l.server, "nft", "list table inet "+table)
-		packets, err := strconv.Atoi(regexp.MustCompile(`packets (\d+)`).FindStringSubmatch(listing)[1])
-		must(l.t, err)
-		return packets
+		return number(l.t, regexp.MustCompile(`packets (\d+)`).FindStringSubmatch(listing)[1])
 	}
 }
 

@@ -2,13 +2,11 @@ package e2e
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -97,54 +95,5 @@ func TestTheDocumentedCapabilitiesAreEnough(t *testing.T) {
 		if _, err := os.Stat(l.PinDir); !errors.Is(err, os.ErrNotExist) {
 			l.t.Errorf("the pin folder is left behind: %v", err)
 		}
-	})
-}
-
-func TestAnUpgradeToAnotherCapacityCarriesEverythingOver(t *testing.T) {
-	inEachFamily(t, func(l *lab, family netlab.Family) {
-		flooder, banned, blocked, outlaw := family.Clients[0], family.Clients[1], family.Clients[2], family.Clients[3]
-		write := func(capacity int) {
-			l.policy(`capacity: {sources: %d, flows: %[1]d, bans: %[1]d}
-block: %s
-rules:
-  - {name: flood, match: {protocol: udp}, limits: [{packets: 1/d, burst: 10}]}
-  - {name: web, match: {protocol: tcp, ports: 80}, limits: [{connections: 1/d, burst: 1}], ban: {after: 1}}
-  - {name: ssh, match: {protocol: tcp, ports: 22}, limits: [{concurrent: 1}, {strays: 1/d, burst: 1}]}`,
-				capacity, blocked)
-		}
-		write(1000)
-		agent := l.Start()
-		l.Run("ban", banned.String())
-		serveEcho(l.t, l.clients, webPort)
-		// Each of these works only while the filter remembers it.
-		fetch := l.opens(l.server, family.Server, at(blocked, webPort))
-		spared, seated := l.connects(outlaw, webPort), l.connects(flooder, sshPort)
-		l.isDropped(outlaw, webPort)
-		sink := l.newSink(9)
-		loads := []*load{
-			keepUp(l.t, "the flood", time.Millisecond, l.sender(flooder, sink)),
-			keepUp(l.t, "the banned source", time.Millisecond, l.sender(banned, sink)),
-			keepUp(l.t, "the open connections", 2*time.Millisecond, func(int) error {
-				return errors.Join(echo(fetch, 1), echo(spared, 1), echo(seated, 1))
-			}),
-		}
-
-		for i, capacity := range []int{100_000, 64, 1000} {
-			agent.Stop(syscall.SIGTERM)
-			write(capacity)
-			agent = l.Start()
-			l.isDropped(outlaw, webPort)
-			l.isDropped(flooder, sshPort)
-			what := fmt.Sprintf("at a capacity of %d, drops by ", capacity)
-			equal(l.t, what+"the automatic ban", l.counted("drop", "auto_ban"), uint64(i+1))
-			equal(l.t, what+"the full seat", l.Packets("ssh", "drop"), uint64(i+1))
-			equal(l.t, what+"the list", l.counted("drop", "block"), 0)
-		}
-		for _, load := range loads {
-			load.stop()
-		}
-		passed := sink.count()
-		equal(l.t, "datagrams of the flooder", passed[flooder], 10)
-		equal(l.t, "datagrams of the banned source", passed[banned], 0)
 	})
 }

@@ -115,17 +115,22 @@ func (l *lab) connects(from netip.Addr, port uint16) *net.TCPConn {
 	return l.opens(l.clients, from, serverFor(from, port))
 }
 
-// visit is a client's whole connection, until the server has closed it too.
+// visit is a client's whole connection, for a load.
 func (l *lab) visit(from netip.Addr) error {
 	conn, err := dial(l.clients, from, serverFor(from, webPort))
 	if err != nil {
 		return err
 	}
+	return hangUp(conn)
+}
+
+// hangUp closes a connection, and waits until the server has closed it too.
+func hangUp(conn *net.TCPConn) error {
 	defer conn.Close()
 	if err := conn.CloseWrite(); err != nil {
 		return err
 	}
-	_, err = io.ReadAll(conn)
+	_, err := io.ReadAll(conn)
 	return err
 }
 

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -51,10 +52,16 @@ func listenUDP(tb testing.TB, namespace *netlab.Namespace, address netip.AddrPor
 
 // ask sends one query, with no second try, and waits for the whole answer.
 func ask(conn *net.UDPConn, server netip.AddrPort, size uint16, within time.Duration) error {
-	if _, err := conn.WriteToUDPAddrPort(binary.BigEndian.AppendUint16(nil, size), server); err != nil {
+	question, err := binary.BigEndian.AppendUint16(nil, size), conn.SetReadDeadline(time.Now().Add(within))
+	if err != nil {
 		return err
 	}
-	if err := conn.SetReadDeadline(time.Now().Add(within)); err != nil {
+	if conn.RemoteAddr() != nil {
+		_, err = conn.Write(question)
+	} else {
+		_, err = conn.WriteToUDPAddrPort(question, server)
+	}
+	if err != nil {
 		return err
 	}
 	got, err := conn.Read(make([]byte, size+1))
@@ -64,12 +71,27 @@ func ask(conn *net.UDPConn, server netip.AddrPort, size uint16, within time.Dura
 	return err
 }
 
-// query asks from a new port, as a resolver does. Every tenth answer comes in fragments.
+// query asks from a new port, on a socket that is not connected, so only the filter's own record knows the answer.
 func query(namespace *netlab.Namespace, server netip.AddrPort, n int) error {
 	conn, err := namespace.ListenUDP(at(netip.IPv6Unspecified(), 0))
 	if err != nil {
 		return err
 	}
+	return askAndClose(conn, server, n)
+}
+
+// connectedQuery is query as the C library's resolver does it. While the flow table is being replaced, the filter
+// knows an answer only by such a socket.
+func connectedQuery(namespace *netlab.Namespace, server netip.AddrPort, n int) error {
+	conn, err := namespace.DialUDP(context.Background(), netip.Addr{}, server)
+	if err != nil {
+		return err
+	}
+	return askAndClose(conn, server, n)
+}
+
+// askAndClose asks the nth query. Every tenth answer comes in fragments.
+func askAndClose(conn *net.UDPConn, server netip.AddrPort, n int) error {
 	defer conn.Close()
 	if n%10 == 0 {
 		return ask(conn, server, fragmentedAnswer, patience)

@@ -1,0 +1,307 @@
+package e2e
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testagent"
+)
+
+var (
+	chaosFaults = flag.Int("chaos.faults", 20, "how many faults TestChaos deals")
+	chaosSeed   = flag.Uint64("chaos.seed", 1, "the seed of TestChaos")
+)
+
+// The parts that the clients play, in each family.
+const (
+	flooders = iota
+	outlaws
+	fairClients
+	blockedPeers
+)
+
+// chaos is a lab whose traffic keeps running through faults.
+type chaos struct {
+	*lab
+	random *rand.Rand
+	agent  *testagent.Agent
+	sink   *sink
+	probe  func(number int) error // sends what is always dropped
+
+	edition     edition
+	mode        string
+	clockOffset time.Duration
+	// These are the latest times, so that a kill can land anywhere within the next on any machine.
+	startTakes, reloadTakes, banTakes time.Duration
+
+	bansTried int
+	ends      map[netip.Addr]time.Time // of the bans that were acknowledged
+
+	// mu is held for reading from the look at these until the packet is sent.
+	mu      sync.RWMutex
+	watched bool
+	banned  []netip.Addr // the keys of ends
+}
+
+// An edition is a policy. All differ in much, and all treat the clients alike.
+type edition struct {
+	number               int
+	sources, flows, bans int
+}
+
+// sentWatched is the number of a datagram that was sent while the interface was watched.
+const sentWatched = 1
+
+func TestChaos(t *testing.T) {
+	c := newChaos(t)
+	loads := c.startTraffic()
+	objects := kernelObjects{}
+	baseline := c.footprint(objects)
+	t.Logf("seed %d; at first %+v", *chaosSeed, baseline)
+
+	for i, f := range deal(c.random, *chaosFaults) {
+		t.Logf("%s fault %d: %s", time.Now().Format(time.StampMilli), i+1, f.name)
+		f.strike(c)
+		c.mustBan(2)
+		c.checkBans()
+		c.checkSink()
+		objects.note(t, c.agent.PID())
+		if (i+1)%10 == 0 {
+			c.awaitFootprint(objects, baseline)
+		}
+		if t.Failed() {
+			t.Fatal(c.Try("status").Stdout)
+		}
+	}
+	t.Logf("at last %+v", c.awaitFootprint(objects, baseline))
+	for what, load := range loads {
+		t.Logf("%s: %d", what, load.stop())
+	}
+	time.Sleep(silence)
+	c.checkSink()
+
+	c.Run("detach")
+	c.agent.Wait()
+	c.Await("the last program and map to go", func() bool { return objects.alive(t) == 0 })
+	must(t, c.probe(0))
+	equal(t, "datagrams that reach the sink without a filter", c.sink.count()[netlab.IPv4.Clients[outlaws]], 1)
+	c.start()
+	c.checkBans()
+}
+
+func newChaos(t *testing.T) *chaos {
+	t.Helper()
+	c := &chaos{
+		lab: newLab(t), random: rand.New(rand.NewPCG(*chaosSeed, 0)),
+		mode: "native", ends: map[netip.Addr]time.Time{}, watched: true,
+	}
+	c.Executable = testagent.ChaosBinary(t)
+	must(t, os.Mkdir(c.StateDir(), 0o700))
+	must(t, syscall.Mount("tmpfs", c.StateDir(), "tmpfs", 0, "size=32m"))
+	t.Cleanup(func() { must(t, syscall.Unmount(c.StateDir(), syscall.MNT_DETACH)) })
+	c.sink = c.newSink(9)
+	c.probe = c.sender(netlab.IPv4.Clients[outlaws], c.sink)
+
+	c.resize()
+	c.start()
+	c.reload()
+	c.Run("ban", "--permanent", "--file", c.WriteFile("outlaws.txt", lines(both(outlaws)...)))
+	c.mustBan(2)
+	return c
+}
+
+// startTraffic starts all that must go on, or must not get through, whatever happens to the agent.
+func (c *chaos) startTraffic() map[string]*load {
+	c.t.Helper()
+	loads := map[string]*load{}
+	run := func(what string, every time.Duration, step func(n int) error) {
+		loads[what] = keepUp(c.t, what, every, step)
+	}
+	serveEcho(c.t, c.clients, webPort)
+	forger := c.newForger()
+	for _, family := range netlab.Families {
+		flooder, fair, blocked := family.Clients[flooders], family.Clients[fairClients], family.Clients[blockedPeers]
+		serveAnswers(c.t, c.clients, at(blocked, dnsPort))
+		flood := c.sender(flooder, c.sink)
+		repeat(c.t, "draining the bucket", 20, 0, flood).wait()
+		equal(c.t, "the flooder's burst", c.sink.count()[flooder], 10)
+
+		unwanted := []func(int) error{flood, c.sender(family.Clients[outlaws], c.sink), c.sender(blocked, c.sink)}
+		run(family.Name+" rounds of unwanted datagrams", time.Millisecond, c.stamped(func(_, stamp int) {
+			for _, send := range unwanted {
+				_ = send(stamp) // fails while there is no link
+			}
+		}))
+
+		// The flooder's connection and the host's own work only while the filter remembers them.
+		spared, open := c.connects(flooder, webPort), c.connects(fair, webPort)
+		fetch := c.opens(c.server, family.Server, at(blocked, webPort))
+		run(family.Name+" SYNs of the flooder", 10*time.Millisecond, c.whileWatched(func(int) error {
+			return c.knock(flooder)
+		}))
+		run(family.Name+" rounds on open connections", 20*time.Millisecond, func(int) error {
+			return errors.Join(echo(spared, 100), echo(open, 4000), echo(fetch, 4000))
+		})
+		run(family.Name+" fair connections", 10*time.Millisecond, c.whileWatched(func(int) error { return c.visit(fair) }))
+		run(family.Name+" queries of the host", 10*time.Millisecond, c.whileWatched(func(n int) error {
+			return connectedQuery(c.server, at(blocked, dnsPort), n)
+		}))
+	}
+	run("rounds from addresses banned meanwhile", time.Millisecond, c.stamped(func(n, stamp int) {
+		for _, source := range []netip.Addr{c.banned[len(c.banned)-1], c.banned[n%len(c.banned)]} {
+			_ = forger.datagram(at(source, 4000), c.sink.port, stamp) // fails while there is no link
+		}
+	}))
+	return loads
+}
+
+// stamped makes a step that goes on during a gap too, and marks its datagrams as sent in one or not.
+func (c *chaos) stamped(send func(n, stamp int)) func(int) error {
+	return func(n int) error {
+		c.mu.RLock()
+		defer c.mu.RUnlock()
+		stamp := 0
+		if c.watched {
+			stamp = sentWatched
+		}
+		send(n, stamp)
+		return nil
+	}
+}
+
+// whileWatched makes a step that is left out during a gap.
+func (c *chaos) whileWatched(step func(n int) error) func(int) error {
+	return func(n int) error {
+		c.mu.RLock()
+		defer c.mu.RUnlock()
+		if !c.watched {
+			return nil
+		}
+		return step(n)
+	}
+}
+
+func (c *chaos) setWatched(watched bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.watched = watched
+}
+
+func (c *chaos) checkSink() {
+	c.t.Helper()
+	leaks := map[netip.Addr]int{}
+	for _, d := range c.sink.take() {
+		if d.number == sentWatched {
+			leaks[d.from]++
+		}
+	}
+	if len(leaks) > 0 {
+		c.t.Errorf("datagrams passed while the interface was watched: %v", leaks)
+	}
+}
+
+// edit writes the next edition, which has other rates, another list and another order of rules.
+func (c *chaos) edit() {
+	c.t.Helper()
+	c.edition.number++
+	e := c.edition
+	rules := []string{
+		fmt.Sprintf("{name: flood, match: {protocol: udp, from: %s}, limits: [{packets: %d/d, burst: 10}]}",
+			list(both(flooders)...), 1+e.number%3),
+		fmt.Sprintf("{name: web, match: {protocol: tcp, from: %s}, limits: [{connections: 1/d, burst: 2}], ban: {after: 5}}",
+			list(both(flooders)...)),
+		fmt.Sprintf("{name: fair, match: {from: %s}, limits: [{connections: %d/s}, {concurrent: 5}]}",
+			list(both(fairClients)...), 100_000+e.number),
+		fmt.Sprintf("{name: passing-%d, match: {from: 203.0.113.0/24}, limits: [{packets: 5/s}]}", e.number),
+	}
+	c.random.Shuffle(len(rules), func(i, j int) { rules[i], rules[j] = rules[j], rules[i] })
+	const farFromBans = 10_000_000
+	c.WriteFile("block.txt", forgedList(farFromBans+e.number, 1+c.random.IntN(5000))+lines(both(blockedPeers)...))
+	c.policy("capacity: {sources: %d, flows: %d, bans: %d}\nblock: {file: block.txt}\nrules: [%s, %s, %s, %s]",
+		e.sources, e.flows, e.bans, rules[0], rules[1], rules[2], rules[3])
+}
+
+// resize is edit with other capacities.
+func (c *chaos) resize() {
+	c.t.Helper()
+	c.edition.sources, c.edition.flows = 64<<c.random.IntN(12), 4096<<c.random.IntN(6)
+	c.edition.bans = 50_000 << c.random.IntN(3)
+	c.edit()
+}
+
+func timed(work func()) time.Duration {
+	start := time.Now()
+	work()
+	return time.Since(start)
+}
+
+func (c *chaos) start() {
+	c.t.Helper()
+	c.startTakes = timed(func() { c.agent = c.Start("--attach", c.mode) })
+}
+
+func (c *chaos) reload() {
+	c.t.Helper()
+	c.reloadTakes = timed(func() {
+		_, err := c.Client.Reload(c.t.Context(), client.ReloadRequest{})
+		must(c.t, err)
+	})
+}
+
+const banTerm = 365 * 24 * time.Hour
+
+// ban bans addresses that were never tried before. If the agent acknowledges that, they are held to it.
+func (c *chaos) ban(count int) error {
+	request := client.BanRequest{For: client.Duration(banTerm)}
+	for range count {
+		c.bansTried++
+		source := forged(netlab.Families[c.bansTried%2], c.bansTried)
+		request.Addresses = append(request.Addresses, client.Address(single(source)))
+	}
+	earliest := time.Now().Add(c.clockOffset + banTerm - time.Second)
+	result, err := c.Client.Ban(c.t.Context(), request)
+	if err != nil {
+		return err
+	}
+	if end := *result.Expires; end.Before(earliest) || end.After(time.Now().Add(c.clockOffset+banTerm)) {
+		c.t.Errorf("a ban ends at %s, not a year after the agent's time", end)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, address := range request.Addresses {
+		c.ends[address.Prefix().Addr()] = *result.Expires
+		c.banned = append(c.banned, address.Prefix().Addr())
+	}
+	return nil
+}
+
+func (c *chaos) mustBan(count int) {
+	c.t.Helper()
+	c.banTakes = timed(func() { must(c.t, c.ban(count)) })
+}
+
+func (c *chaos) checkBans() {
+	c.t.Helper()
+	listed := map[netip.Addr]time.Time{}
+	for ban, err := range c.Client.Bans(c.t.Context()) {
+		must(c.t, err)
+		if ban.Expires != nil {
+			listed[ban.Address.Prefix().Addr()] = *ban.Expires
+		}
+	}
+	if i := slices.IndexFunc(c.banned, func(a netip.Addr) bool { return !listed[a].Equal(c.ends[a]) }); i >= 0 {
+		lost := c.banned[i]
+		c.t.Errorf("the ban of %s until %s is listed until %s", lost, c.ends[lost], listed[lost])
+	}
+}

@@ -1,0 +1,102 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testagent"
+)
+
+func TestAnUpgradeToAnotherCapacityCarriesEverythingOver(t *testing.T) {
+	inEachFamily(t, func(l *lab, family netlab.Family) {
+		flooder, banned, blocked, outlaw := family.Clients[0], family.Clients[1], family.Clients[2], family.Clients[3]
+		write := func(capacity int) {
+			l.policy(`capacity: {sources: %d, flows: %[1]d, bans: %[1]d}
+block: %s
+rules:
+  - {name: flood, match: {protocol: udp}, limits: [{packets: 1/d, burst: 10}]}
+  - {name: web, match: {protocol: tcp, ports: 80}, limits: [{connections: 1/d, burst: 1}], ban: {after: 1}}
+  - {name: ssh, match: {protocol: tcp, ports: 22}, limits: [{concurrent: 1}, {strays: 1/d, burst: 1}]}`,
+				capacity, blocked)
+		}
+		write(1000)
+		agent := l.Start()
+		l.Run("ban", banned.String())
+		serveEcho(l.t, l.clients, webPort)
+		// Each of these works only while the filter remembers it.
+		fetch := l.opens(l.server, family.Server, at(blocked, webPort))
+		spared, seated := l.connects(outlaw, webPort), l.connects(flooder, sshPort)
+		l.isDropped(outlaw, webPort)
+		sink := l.newSink(9)
+		loads := []*load{
+			keepUp(l.t, "the flood", time.Millisecond, l.sender(flooder, sink)),
+			keepUp(l.t, "the banned source", time.Millisecond, l.sender(banned, sink)),
+			keepUp(l.t, "the open connections", 2*time.Millisecond, func(int) error {
+				return errors.Join(echo(fetch, 1), echo(spared, 1), echo(seated, 1))
+			}),
+		}
+
+		for i, capacity := range []int{100_000, 64, 1000} {
+			agent.Stop(syscall.SIGTERM)
+			write(capacity)
+			agent = l.Start()
+			l.isDropped(outlaw, webPort)
+			l.isDropped(flooder, sshPort)
+			what := fmt.Sprintf("at a capacity of %d, drops by ", capacity)
+			equal(l.t, what+"the automatic ban", l.counted("drop", "auto_ban"), uint64(i+1))
+			equal(l.t, what+"the full seat", l.Packets("ssh", "drop"), uint64(i+1))
+			equal(l.t, what+"the list", l.counted("drop", "block"), 0)
+		}
+		for _, load := range loads {
+			load.stop()
+		}
+		passed := sink.count()
+		equal(l.t, "datagrams of the flooder", passed[flooder], 10)
+		equal(l.t, "datagrams of the banned source", passed[banned], 0)
+	})
+}
+
+// A new capacity means new tables, so the programs for both directions must change together.
+func TestNoReplyIsLostWhenCapacityAndModeChangeTogether(t *testing.T) {
+	l, blocked := newLab(t), at(netlab.IPv4.Clients[0], dnsPort)
+	serveAnswers(t, l.clients, blocked)
+	start := func(mode string, flows int) *testagent.Agent {
+		l.policy("capacity: {flows: %d}\nblock: %s", flows, blocked.Addr())
+		return l.Start("--attach", mode)
+	}
+	agent := start("native", 50_000)
+	defer keepUp(t, "the host's queries", 2*time.Millisecond, func(n int) error {
+		return connectedQuery(l.server, blocked, n)
+	}).stop()
+	for i, mode := range []string{"tc", "generic", "native"} {
+		agent.Stop(syscall.SIGTERM)
+		agent = start(mode, 60_000+i*10_000)
+		equal(t, "drops after the change to "+mode, l.Packets("", "drop"), 0)
+	}
+}
+
+// Connections open and close all the time, and so also between the copying of the tables and the swap.
+func TestNoSeatLeaksWhenTheCapacityChanges(t *testing.T) {
+	l, client := newLab(t), netlab.IPv4.Clients[0]
+	write := func(capacity int) { l.policy("capacity: {sources: %d, flows: %[1]d}\n"+tenSeats, capacity, "1h") }
+	write(100_000)
+	l.Start()
+	visits := keepUp(t, "the visits", time.Millisecond, func(int) error {
+		conn, err := dial(l.clients, client, serverFor(client, webPort))
+		if err != nil {
+			return err
+		}
+		time.Sleep(2 * time.Millisecond)
+		return hangUp(conn)
+	})
+	for i := range 4 {
+		write(110_000 + i*10_000)
+		l.Run("reload")
+	}
+	visits.stop()
+	l.fillSeats(client)
+}
