@@ -105,6 +105,10 @@ func (a *Agent) addFleetStatus(status *client.Status) {
 		s = m.node.Status()
 	}
 	status.Fleet = &client.Fleet{Name: m.access.Name, Server: m.access.Server(), Outages: s.Outages, Unsent: s.Unsent}
+	if s.Refused > 0 {
+		status.Warnings = append(status.Warnings, fmt.Sprintf(
+			"the fleet has no room for %d bans, which hold on this node alone: raise capacity.bans on every node", s.Refused))
+	}
 	if s.Problem != nil {
 		status.Fleet.Degraded, status.Fleet.Problem = true, oneLine(s.Problem)
 	}

@@ -65,7 +65,7 @@ func (a *Agent) exchangeBans(node *fleet.Node) error {
 	}
 	var shareErr error
 	if len(sharing) > 0 {
-		shareErr = node.Share(a.ledger.EnforcedAutoBans(func(rule string) bool { return sharing[rule] }))
+		shareErr = node.Share(a.ledger.EarnedAutoBans(func(rule string) bool { return sharing[rule] }))
 	}
 
 	changes := slices.DeleteFunc(node.Changes(), func(r store.FleetBan) bool {
@@ -89,7 +89,7 @@ func (a *Agent) withholdLockouts(changes []store.FleetBan) (safe, withheld []sto
 	p, sets := a.current.policy, a.current.lists.Sets()
 	var why error
 	for _, r := range changes {
-		if !r.Lifted && !r.Forced && (r.End.IsZero() || r.End.After(now)) {
+		if r.Holds(now) && !r.Forced {
 			if err := host().CheckBans([]netip.Prefix{r.Prefix}, p, sets); err != nil {
 				if why == nil || err.Error() < why.Error() { // so that the warning does not change by chance
 					why = err
@@ -113,13 +113,14 @@ func (a *Agent) logFleetBans(changes []store.FleetBan) {
 		a.log.Info("in step with the fleet's bans", "records", len(changes))
 		return
 	}
+	now := bans.SystemClock().Wall()
 	for _, r := range changes {
 		owner := "tag"
 		if r.Automatic {
 			owner = "rule"
 		}
 		log := a.log.With("address", client.Address(r.Prefix).String(), owner, r.Owner)
-		if r.Lifted {
+		if !r.Holds(now) {
 			log.Info("unbanned by the fleet")
 		} else {
 			log.Info("banned by the fleet", "reason", r.Reason)

@@ -109,7 +109,11 @@ func (l *Ledger) restoreAutoBans(now instant) error {
 			l.autoBans[key] = saved
 		}
 	}
-	if err := l.kernel.RestoreAutoBans(restore); err != nil {
+	err := l.kernel.RestoreAutoBans(restore)
+	if len(restore) > 0 {
+		l.redated = l.clock.Running()
+	}
+	if err != nil {
 		return fmt.Errorf("restore %d automatic bans: %w", len(restore), err)
 	}
 	return nil

@@ -27,14 +27,14 @@ func (l *Ledger) Adopt(records []store.FleetBan) (adopted []store.FleetBan, err 
 		}
 		want := operatorBan(r)
 		i := slices.IndexFunc(l.bans[r.Prefix], want.SameOwner)
-		switch holds := !r.Lifted && remaining(want, now.wall) > 0; {
+		switch holds := r.Holds(now.wall); {
 		case !holds && i >= 0 && (r.Lifted || !sameTerms(l.bans[r.Prefix][i], want)):
 			lift.Delete.Bans, adopted = append(lift.Delete.Bans, want), append(adopted, r)
 		case holds && (i < 0 || !sameTerms(l.bans[r.Prefix][i], want)):
 			ban.Put.Bans, adopted = append(ban.Put.Bans, want), append(adopted, r)
 		}
 	}
-	automatic, err = l.adoptAutoBans(automatic, now.wall)
+	automatic, err = l.adoptAutoBans(automatic, now)
 	// Apart, so that a full table holds up no unban.
 	return append(adopted, automatic...), errors.Join(err, l.commit(lift, now), l.commit(ban, now))
 }
@@ -47,24 +47,27 @@ func sameTerms(a, b store.Ban) bool {
 	return a.Reason == b.Reason && a.End.Sub(b.End).Abs() < SameMoment && a.Created.Sub(b.Created).Abs() < SameMoment
 }
 
-func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) (adopted []store.FleetBan, err error) {
+func (l *Ledger) adoptAutoBans(records []store.FleetBan, now instant) (adopted []store.FleetBan, err error) {
 	if len(records) == 0 {
 		return nil, nil
 	}
-	enforced := l.enforcedAutoBans(now)
+	enforced := l.enforcedAutoBans(now.wall)
 	var forget []netip.Prefix
 	var restore []maps.AutoBan
 	for _, r := range records {
 		have, held := enforced[autoKey{r.Prefix, r.Owner}]
+		same := held && have.End.Sub(r.End).Abs() < SameMoment
+		older := held && (l.isRedated(have, now) || have.Start.Sub(r.Start) <= SameMoment) // and so not earned anew
 		switch {
 		case r.Lifted:
-			if held && have.Start.Sub(r.Start) <= SameMoment { // a later one was earned anew
+			if older {
 				forget, adopted = append(forget, r.Prefix), append(adopted, r)
 			}
-		case r.End.After(now) && (!held || have.End.Sub(r.End).Abs() >= SameMoment):
+		case !same && (older || r.End.After(now.wall)):
 			adopted = append(adopted, r)
 			restore = append(restore, maps.AutoBan{
-				Source: r.Prefix, Rule: r.Owner, Level: r.Level, Age: max(0, now.Sub(r.Start)), Remaining: r.End.Sub(now),
+				Source: r.Prefix, Rule: r.Owner, Level: r.Level,
+				Age: max(0, now.wall.Sub(r.Start)), Remaining: max(0, r.End.Sub(now.wall)),
 			})
 		}
 	}
@@ -77,6 +80,13 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now time.Time) (adopted
 		return nil, fmt.Errorf("place %d automatic bans: %w", len(restore), err)
 	}
 	return adopted, nil
+}
+
+// isRedated reports whether a ban was there at the last reboot or step of the clock. Its start then came from a wall
+// clock that may have been wrong, and says nothing of whether it came before or after what another node did.
+func (l *Ledger) isRedated(ban store.AutoBan, now instant) bool {
+	const kernelTicks = 20 * time.Millisecond
+	return l.redated > 0 && ban.Start.Sub(now.origin()) <= l.redated+kernelTicks
 }
 
 // Picker returns the test by which Unban would pick a ban of the fleet, whether or not it is in force here.
@@ -106,11 +116,12 @@ func (l *Ledger) FleetBans(r Request, forced bool) ([]store.FleetBan, error) {
 	return records, err
 }
 
-// EnforcedAutoBans returns the automatic bans that the kernel enforces, by this node's wall clock. It only reads.
-func (l *Ledger) EnforcedAutoBans(ofRule func(string) bool) []store.FleetBan {
+// EarnedAutoBans returns the enforced automatic bans whose starts are certain, by this node's wall clock.
+func (l *Ledger) EarnedAutoBans(ofRule func(string) bool) []store.FleetBan {
 	var records []store.FleetBan
-	for _, ban := range l.enforcedAutoBans(l.clock.read().wall) {
-		if ofRule(ban.Rule) {
+	now := l.begin()
+	for _, ban := range l.enforcedAutoBans(now.wall) {
+		if ofRule(ban.Rule) && !l.isRedated(ban, now) {
 			records = append(records, store.FleetBan{
 				FleetBanID: store.FleetBanID{Prefix: ban.Source, Automatic: true, Owner: ban.Rule},
 				Level:      ban.Level, Start: ban.Start, End: ban.End,

@@ -36,6 +36,7 @@ type Ledger struct {
 
 	origin   time.Time     // of the clock when the kernel's ends were derived
 	stale    bool          // the kernel may differ from the ledger
+	redated  time.Duration // when automatic bans were last dated by the wall clock, on the running clock
 	nextSave time.Duration // of automatic bans, on the running clock
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testssh"
 )
 
 // Ports 80 to 82 each ban a source from the whole host after its fourth connection. Only the first shares that.
@@ -123,6 +124,27 @@ func TestANodeProtectsWhomItAllowsAndItsGateway(t *testing.T) {
 
 	a.Run("ban", "--fleet", "--force", bob.String())
 	awaitBanned(bob, c)
+}
+
+func TestAFleetBanWaitsForAnSSHSessionToEnd(t *testing.T) {
+	t.Parallel()
+	server, hosts := newFleet(t, "", 0, 0)
+	a, b := hosts[0], hosts[1]
+	server.Start()
+	a.start()
+	b.start()
+	t.Run("logged in", func(t *testing.T) {
+		ssh := testssh.New(t, b.pair)
+		ssh.Serve()
+		ssh.SSH("ann", alice, netlab.IPv4.Server, testssh.Shell)
+		b.Await("the session", func() bool { return b.Try("ban", "--dry-run", alice.String()).Status != 0 })
+		a.Run("ban", "--fleet", alice.String())
+		b.Await("a warning", func() bool { return strings.Contains(b.Run("status"), "SSH session of ann") })
+		if found := b.bansOf(alice); len(found) > 0 {
+			t.Errorf("in force: %+v", found)
+		}
+	})
+	awaitBanned(alice, b)
 }
 
 func TestANodeThatWasAwayRevivesNothing(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"context"
 	"log/slog"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -35,6 +36,7 @@ type Node struct {
 	redis   redis.UniversalClient
 	breaker *breaker
 	pardons pardons
+	refused atomic.Int64
 	stop    context.CancelFunc
 }
 
@@ -64,12 +66,14 @@ type Status struct {
 	Problem error  // why the node is degraded, or nil; it holds no password
 	Outages uint64 // the times that it has become degraded
 	Unsent  int    // bans and unbans that Redis is not yet known to hold
+	Refused int    // of those, the bans that it had no room for
 }
 
 // Status describes the node.
 func (n *Node) Status() Status {
 	status := n.breaker.status()
 	status.Unsent = int(n.unconfirmed.Load())
+	status.Refused = min(status.Unsent, int(n.refused.Load()))
 	return status
 }
 

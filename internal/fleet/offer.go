@@ -19,29 +19,25 @@ func (n *Node) offer(ctx context.Context) {
 	upkeep := time.NewTicker(upkeepInterval)
 	defer upkeep.Stop()
 	for {
+		stillRefused := n.refused.Load()
 		select {
 		case <-ctx.Done():
 			return
 		case <-upkeep.C:
 			n.tidy()
 			n.resend()
-			continue
+			stillRefused = 0
 		case <-n.sendable:
 		}
 		if n.breaker.isOpen() {
 			continue
 		}
 		refused, err := n.offerUnsent(ctx)
-		if err != nil {
-			n.breaker.report(ctx, offering, err)
-			pause(ctx, retryDelay())
-			n.resend()
-			continue
-		}
-		if refused > 0 {
-			err = fmt.Errorf("the fleet has no room for %d bans, which hold on this node alone; raise capacity.bans", refused)
-		}
+		n.refused.Store(stillRefused + int64(refused))
 		n.breaker.report(ctx, offering, err)
+		if err != nil && pause(ctx, retryDelay()) {
+			n.resend()
+		}
 	}
 }
 

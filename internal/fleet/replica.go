@@ -106,7 +106,7 @@ func (r *Replica) Lift(pick func(store.FleetBan) bool) (lifted int, err error) {
 		if ban.Lifted || !pick(ban) {
 			continue
 		}
-		if ban.End.IsZero() || ban.End.After(now) {
+		if ban.Holds(now) {
 			lifted++
 		}
 		r.propose(record{FleetBanID: id, Lifted: true, Start: now}, offset)

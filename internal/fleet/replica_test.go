@@ -174,7 +174,7 @@ func TestRedisHoldsNoMoreThanItsCapacity(t *testing.T) {
 	s.ban(time.Hour, automatic[:10]...)
 	awaitInStep(s)
 	s.ban(time.Hour, automatic[10:]...)
-	testredis.Await(t, "a complaint", func() bool { return strings.Contains(fmt.Sprint(s.Status().Problem), "no room for 5") })
+	testredis.Await(t, "a complaint", func() bool { return s.Status().Refused == 5 })
 	other := newSim(t, s.cfg.Access).join()
 	awaitBan(automatic[0], true, other)
 	s.ban(time.Hour, source(100))

@@ -38,6 +38,9 @@ type FleetBan struct {
 	Keep    time.Time // until when some node may hold a ban that this record replaces, or this ban itself
 }
 
+// Holds reports whether the ban is neither lifted nor ended.
+func (b FleetBan) Holds(now time.Time) bool { return !b.Lifted && (b.End.IsZero() || b.End.After(now)) }
+
 const (
 	flagForced = 1 << iota
 	flagLifted
