@@ -71,6 +71,21 @@ func TestOnlyAnAcknowledgementOfTheHostsSYNEstablishes(t *testing.T) {
 	})
 }
 
+// With SYN cookies, the host may answer two SYNs of one tuple differently, and accept the handshake of either.
+func TestSecondHandshakeDoesNotHideAConnection(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	c := newConnection(seatsPort, client)
+	other := *c
+	other.peerNext += 5000
+	other.hostNext += 5000
+	r.begin(c)
+	r.begin(&other)
+	r.deliver(c.fromPeer(ack).Frame())
+	r.emit(c.fromHost(data))
+	r.deliver(c.fromPeer(ack).Frame())
+	r.expectState(c, "established")
+}
+
 func TestThousandHandshakesAtOnceShareTheSeats(t *testing.T) {
 	r := sharedRig(t, modelPolicy)
 	program := r.program(maps.XDP)
@@ -143,6 +158,16 @@ func TestBlindForgerFreesNoSeat(t *testing.T) {
 		}
 		r.equal("seats freed", r.connects(3, seatsPort, client), 0)
 	})
+}
+
+func TestResetThatTheHostIgnoresFreesNoSeat(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	for _, c := range r.fillSeats(client) {
+		outOfWindow := c.fromPeer(rst | ack)
+		outOfWindow.Seq += 1 << 30
+		r.deliver(outOfWindow.Frame())
+	}
+	r.equal("seats freed", r.connects(seats, seatsPort, client), 0)
 }
 
 func TestSilentConnectionsLoseTheirSeats(t *testing.T) {

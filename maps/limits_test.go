@@ -50,6 +50,9 @@ rules:
     match: {ports: 28}
     limits: [{connections: 10/h}, {connections: 2/h, observe: true}]
     ban: {after: 4}
+  - name: window-ceiling
+    match: {protocol: tcp, ports: 29}
+    limits: [{connections: 100/s, per: rule, algorithm: sliding-window}]
   - name: web
     match: {protocol: tcp, ports: [80, 443, 8000-8099]}
     limits:
@@ -67,7 +70,7 @@ const (
 	windowPort, shortAndLongPort, tiersPort, subnetsPort, prefixesPort = 1, 2, 3, 4, 5
 	ceilingPort, seatsPort, straysPort, sshPort, trapPort              = 6, 7, 8, 22, 23
 	refusingPort, closedPort, fullHousePort, rehearsalPort             = 25, 26, 27, 28
-	webPort, gamePort                                                  = 80, 27015
+	windowCeilingPort, webPort, gamePort                               = 29, 80, 27015
 )
 
 var narrowestFirst = []policy.Per{
@@ -236,6 +239,14 @@ func TestCeilingHoldsBackAQuarterAtMost(t *testing.T) {
 	r.connect(ceilingPort, ipv6.client())
 	r.wait(time.Second)
 	r.between("once somebody is", forged.send(1500), 750, 999)
+}
+
+// A reserve would break a window's promise to senders under four fifths of its limit.
+func TestWindowCeilingHoldsNothingBack(t *testing.T) {
+	r := sharedRig(t, modelPolicy)
+	r.connect(windowCeilingPort, ipv4.client())
+	r.wait(2 * time.Second)
+	r.equal("passed", r.floodOf(synTo(windowCeilingPort, ipv4.forger())).send(200), 100)
 }
 
 func TestLargestPolicy(t *testing.T) {

@@ -81,7 +81,7 @@ func TestOnlyARefusedSYNIsAnswered(t *testing.T) {
 	broadcast := synTo(closedPort, client).Frame()
 	copy(broadcast, bytes.Repeat([]byte{0xff}, 6))
 	r.equal("return code for a broadcast", int(r.testRun(r.program(maps.XDP), broadcast)), xdpDrop)
-	for _, everybody := range []string{"224.0.0.1", "ff02::1"} {
+	for _, everybody := range []string{"224.0.0.1", "ff02::1", "255.255.255.255"} {
 		r.expect(synTo(closedPort, addr(everybody)), droppedByRule)
 	}
 

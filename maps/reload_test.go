@@ -24,8 +24,9 @@ const (
 	reloadPolicy = "rules:\n" + sshRule + seatsRule + windowRule + webRule
 )
 
-// leaveTraces gives each table of reloadPolicy something to remember, and returns the check that it still does.
-func (r rig) leaveTraces() (stillThere func(r rig)) {
+// leaveTraces gives each table of reloadPolicy something to remember. It returns the connections that hold the seats,
+// and the check that all is remembered.
+func (r rig) leaveTraces() (open []*connection, stillThere func()) {
 	r.t.Helper()
 	source, pest := ipv4.client(), ipv6.client()
 	r.earnSSHBan(source)
@@ -34,7 +35,7 @@ func (r rig) leaveTraces() (stillThere func(r rig)) {
 	r.equal("within the bucket", r.passes(20, synTo(80, source)), 10)
 	check(r.t, r.Override([]maps.Override{{Prefix: only(pest), BanFor: time.Hour}}))
 
-	return func(r rig) {
+	return open, func() {
 		r.t.Helper()
 		r.expect(synTo(sshPort, source), autoBanned)
 		r.equal("level", r.banOf(source).Level, 1)
@@ -51,7 +52,8 @@ func (r rig) leaveTraces() (stillThere func(r rig)) {
 
 func TestReloadThatReordersKeepsEverything(t *testing.T) {
 	r := newRig(t, reloadPolicy)
-	stillThere, halfway := r.leaveTraces(), synTo(80, ipv4.client())
+	_, stillThere := r.leaveTraces()
+	halfway := synTo(80, ipv4.client())
 	r.equal("before", r.passes(20, halfway), 10)
 	before, err := r.Counters()
 	check(t, err)
@@ -65,7 +67,7 @@ func TestReloadThatReordersKeepsEverything(t *testing.T) {
 	if !sameElements(before, after) {
 		t.Errorf("the counters went from %v to %v", before, after)
 	}
-	stillThere(r)
+	stillThere()
 	r.wait(time.Minute)
 	r.equal("what the long limit has left", r.passes(20, halfway), 5)
 }
@@ -90,12 +92,15 @@ func withCapacity(n int) string {
 func TestChangedCapacityCarriesEverythingOver(t *testing.T) {
 	skipUnderEmulation(t)
 	r := newRig(t, reloadPolicy)
-	stillThere := r.leaveTraces()
+	open, stillThere := r.leaveTraces()
 	r.floodOf(synTo(80, ipv4.forger())).send(capacity)
 	r.floodOf(synTo(windowPort, ipv4.forger())).send(capacity)
 	for _, n := range []int{50_000, 200, capacity} {
 		r.reload(withCapacity(n) + reloadPolicy)
-		stillThere(r)
+		for _, c := range open { // each takes its seat again when it is next heard
+			r.expect(c.fromPeer(data), notCounted)
+		}
+		stillThere()
 	}
 }
 
@@ -119,7 +124,8 @@ func TestChangedCapacityKeepsWhatHappensDuringTheSwap(t *testing.T) {
 func TestFailedSwapChangesNothing(t *testing.T) {
 	skipUnderEmulation(t)
 	r := newRig(t, reloadPolicy)
-	stillThere, limits := r.leaveTraces(), r.Limits()
+	_, stillThere := r.leaveTraces()
+	limits := r.Limits()
 	refused := errors.New("the driver refused")
 	for _, text := range []string{
 		strings.Replace(reloadPolicy, "10/min", "1000/s", 1),
@@ -131,13 +137,13 @@ func TestFailedSwapChangesNothing(t *testing.T) {
 		}
 		check(t, next.Close())
 		r.wait(time.Second)
-		stillThere(r)
+		stillThere()
 		if got := r.Limits(); !sameElements(got, limits) {
 			t.Errorf("the limits went from %v to %v", limits, got)
 		}
 	}
 	r.reload(reloadPolicy)
-	stillThere(r)
+	stillThere()
 }
 
 // reloadUnderLoad puts each policy in force while another core sends the frame, and returns how many of those passed.
@@ -247,4 +253,14 @@ func TestNewBanTermsLiftNoBan(t *testing.T) {
 	r.reload("rules:\n- {name: ssh, match: {ports: 22}, limits: [{packets: 9/s}], ban: {after: 50, for: 1min}}")
 	r.wait(9 * time.Minute)
 	r.expect(synTo(sshPort, source), autoBanned)
+}
+
+func TestAnotherRulesBanTermsLiftNoHostWideBan(t *testing.T) {
+	skipUnderEmulation(t)
+	const trap = "- {name: trap, match: {ports: 23}, limits: [{connections: 1/min}], ban: {after: 1, scope: host}}\n"
+	r, scanner := newRig(t, "rules:\n"+trap), ipv6.client()
+	r.expect(synTo(trapPort, scanner), withinLimits, overOwnLimit, autoBanned)
+	r.reload("rules:\n" + trap +
+		"- {name: b, limits: [{connections: 1/s, prefix: {ipv6: 128}}], ban: {after: 9, scope: host}}")
+	r.expect(synTo(trapPort, scanner), autoBanned)
 }
