@@ -4,6 +4,7 @@ TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client promet
 BPF_TOOLS      := clang-19 llvm-19 libbpf-dev linux-libc-dev
 GUEST_TOOLS    := qemu-system-x86 busybox-static cpio kmod xz-utils
 PACKAGE_TOOLS  := qemu-system-x86 mmdebstrap e2fsprogs kmod xz-utils
+BENCH_TOOLS    := nftables iptables xdp-tools iperf3 wrk
 GUEST_KERNELS  := linux-image-cloud-amd64 linux-image-6.12-cloud-amd64
 GUEST_PACKAGES := ./maps/... ./loader/... ./internal/netlab/... ./internal/doctor/...
 
@@ -22,7 +23,7 @@ override RUN := $(value RUN)
 export RUN CACHE NFPM
 
 .PHONY: build generate demo test chaos test-kernels lint vet check-format check-scripts check-generated check-arm64
-.PHONY: dist test-package check-kubernetes
+.PHONY: bench dist test-package check-kubernetes
 
 build:
 	go build -trimpath -o bin/xdplimit ./cmd/xdplimit
@@ -40,6 +41,11 @@ generate:
 
 demo: build
 	@$(AS_ROOT) bin/xdplimit demo
+
+bench: build
+	@scripts/install-packages $(BPF_TOOLS) $(BENCH_TOOLS)
+	go build -o bin/bench ./bench
+	@$(AS_ROOT) bin/bench $(ARGS)
 
 # One package at a time: many tests measure real time and use every core.
 test:

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
@@ -31,6 +32,8 @@ type lab struct {
 	link     netlink.Link // the server's
 	dir      string
 	cleanUps []func()
+	filter   string
+	startUp  time.Duration // how long the filter took to install
 
 	// These are set if the filter is xdplimit.
 	site  labagent.Site
@@ -42,14 +45,16 @@ type lab struct {
 func (b *bench) withLabs(filters []filter, use func([]*lab) error) error {
 	var labs []*lab
 	for _, f := range filters {
-		l := &lab{bench: b}
+		l := &lab{bench: b, filter: f.name}
 		defer l.close()
 		if err := errors.Join(b.ctx.Err(), l.build()); err != nil {
 			return err
 		}
+		start := time.Now()
 		if err := f.install(l); err != nil {
 			return fmt.Errorf("install %s: %w", f.name, err)
 		}
+		l.startUp = time.Since(start)
 		labs = append(labs, l)
 	}
 	return use(labs)
@@ -97,20 +102,40 @@ func (l *lab) run(namespace *netlab.Namespace, input string, command ...string) 
 	return output.Bytes(), nil
 }
 
-// driver returns a driver of whatever XDP program is on the server now, or a bare one if none is.
-func (l *lab) driver(stream traffic.Stream) (*traffic.Driver, error) {
+// program returns the XDP program that is on the server now, or nil.
+func (l *lab) program() (*ebpf.Program, error) {
 	link, err := l.Server.Netlink.LinkByIndex(l.link.Attrs().Index)
 	if err != nil {
 		return nil, fmt.Errorf("find the server's XDP program: %w", err)
 	}
-	target := traffic.Target{Ifindex: link.Attrs().Index}
-	if xdp := link.Attrs().Xdp; xdp != nil && xdp.Attached {
-		if target.Program, err = ebpf.NewProgramFromID(ebpf.ProgramID(xdp.ProgId)); err != nil {
-			return nil, fmt.Errorf("open the server's XDP program: %w", err)
-		}
-		defer target.Program.Close()
+	xdp := link.Attrs().Xdp
+	if xdp == nil || !xdp.Attached {
+		return nil, nil
 	}
-	driver, err := traffic.NewDriver(stream, target)
+	program, err := ebpf.NewProgramFromID(ebpf.ProgramID(xdp.ProgId))
+	if err != nil {
+		return nil, fmt.Errorf("open the server's XDP program: %w", err)
+	}
+	l.onClose(func() { program.Close() })
+	return program, nil
+}
+
+func (l *lab) sender(frames [][]byte) (*traffic.Sender, error) {
+	sender, err := traffic.NewSender(l.Pair, frames)
+	if err != nil {
+		return nil, err
+	}
+	l.onClose(sender.Close)
+	return sender, nil
+}
+
+// driver returns a driver of the server's XDP program, or a bare one if it has none.
+func (l *lab) driver(stream traffic.Stream) (*traffic.Driver, error) {
+	program, err := l.program()
+	if err != nil {
+		return nil, err
+	}
+	driver, err := traffic.NewDriver(stream, traffic.Target{Program: program, Ifindex: l.link.Attrs().Index})
 	if err != nil {
 		return nil, err
 	}

@@ -17,6 +17,9 @@ const (
 	forgedSources = 4_000_000
 )
 
+// How many times cheaper than the textbook limiter xdplimit is to be.
+var onAnyLoad, onForged = atLeast(1.2), atLeast(6)
+
 // english prints numbers with commas.
 var english = message.NewPrinter(language.English)
 
@@ -97,9 +100,9 @@ func (b *bench) textbookCost(t trial) (float64, error) {
 	return b.textbookCosts[t], nil
 }
 
-func besideTextbook(what string, ours cost, theirs float64) row {
+func beside(what string, ours cost, peer filter, theirs float64) row {
 	return row{
-		what: what, ours: nanoseconds(ours.nanoseconds), peer: nanoseconds(theirs), peerName: "textbook",
+		what: what, ours: nanoseconds(ours.nanoseconds), peer: nanoseconds(theirs), peerName: peer.name,
 		result: times(theirs / ours.nanoseconds), note: ours.reasons.String(),
 	}
 }
@@ -123,7 +126,7 @@ func (b *bench) hold(c contest) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", t, err)
 		}
-		r := besideTextbook(t.String(), ours, theirs)
+		r := beside(t.String(), ours, textbook, theirs)
 		if r.target = c.each; t.Sources >= forgedSources {
 			r.target = c.forged
 		}
@@ -138,9 +141,54 @@ func (b *bench) hold(c contest) error {
 }
 
 func (b *bench) plainCost(t trial) (cost, error) {
-	return b.cost(t.Stream(), t.cores, xdplimit(plainPolicy))
+	return b.cost(t.Stream(), t.cores, xdplimit(plain.policy()))
 }
 
 func (b *bench) loads() error {
-	return b.hold(contest{trials: b.tenLoads(), cost: b.plainCost, each: atLeast(1.2), forged: atLeast(6), mean: atLeast(3)})
+	return b.hold(contest{trials: b.tenLoads(), cost: b.plainCost, each: onAnyLoad, forged: onForged, mean: atLeast(3)})
+}
+
+// untuned times loads that no tuning can have fitted: their sources are new on each run.
+func (b *bench) untuned() error {
+	load := func(kind traffic.Kind, sources, flows int, port uint16, tags int) traffic.Load {
+		return traffic.Load{Kind: kind, Sources: sources, Flows: flows, Port: port, Tags: tags, Seed: b.freshSeed}
+	}
+	b.table.add(row{what: fmt.Sprint("from --fresh-seed ", b.freshSeed)})
+	if err := b.mixed(
+		load(traffic.SYN, 300, 100, 443, 0), load(traffic.ACK, 5000, 4, 443, 0), load(traffic.UDP, 10_000, 1, 53, 0),
+		inIPv6(load(traffic.SYN, 100, 100, 22, 0)), inIPv6(load(traffic.ACK, 2000, 4, 443, 0)),
+		inIPv6(load(traffic.UDP, 5000, 1, 443, 0)),
+	); err != nil {
+		return err
+	}
+	return b.hold(contest{cost: b.plainCost, each: onAnyLoad, forged: onForged, trials: b.chosen(
+		trial{load(traffic.SYN, 37, 5000, 22, 0), 1},
+		trial{load(traffic.SYN, 20_000, 7, 8443, 0), 1},
+		trial{load(traffic.SYN, 700_000, 2, 25, 0), 1},
+		trial{inIPv6(load(traffic.SYN, 5_000_000, 1, 443, 0)), 1},
+		trial{load(traffic.UDP, 3000, 300, 53, 0), 1},
+		trial{inIPv6(load(traffic.ACK, 30_000, 3, 993, 0)), 1},
+		trial{load(traffic.SYN, 5000, 20, 443, 1), 1},
+		trial{inIPv6(load(traffic.SYN, 5000, 20, 443, 2)), 1},
+	)})
+}
+
+func (b *bench) mixed(loads ...traffic.Load) error {
+	const what = "SYN, ACK and UDP mixed, in IPv4 and IPv6"
+	if !strings.Contains(what, b.match) {
+		return nil
+	}
+	stream := traffic.Mix(b.freshSeed, loads...)
+	theirs, err := b.cost(stream, 1, textbook)
+	if err != nil {
+		return err
+	}
+	ours, err := b.cost(stream, 1, xdplimit(plain.policy()))
+	if err != nil {
+		return err
+	}
+	r := beside(what, ours, textbook, theirs.nanoseconds)
+	r.target = onAnyLoad
+	b.table.add(r)
+	return nil
 }

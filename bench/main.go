@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -22,14 +23,22 @@ import (
 type section struct {
 	name, title string
 	measure     func(*bench) error
+	charted     bool
 }
 
 var sections = []section{
-	{"loads", "Ten loads", (*bench).loads},
-	{"full", "Full policy, lists apart from the sources", (*bench).fullApart},
-	{"among", "Full policy, lists among the sources", (*bench).fullAmong},
-	{"rules", "256 rules against 1", (*bench).rules},
-	{"cores", "Two cores against one", (*bench).twoCores},
+	{"loads", "Ten loads", (*bench).loads, true},
+	{"full", "Full policy, lists apart from the sources", (*bench).fullApart, false},
+	{"among", "Full policy, lists among the sources", (*bench).fullAmong, true},
+	{"untuned", "Loads that nobody tuned to", (*bench).untuned, false},
+	{"refusal", "Refusing a packet", (*bench).refusal, true},
+	{"rules", "256 rules against 1", (*bench).rules, false},
+	{"cores", "Two cores against one", (*bench).twoCores, false},
+	{"established", "Throughput lost on open connections", (*bench).established, false},
+	{"flood", "Under 200,000 SYNs a second", (*bench).flood, false},
+	{"footprint", "With the default tables", (*bench).footprint, false},
+	{"changes", "Changes, among 100,000 bans", (*bench).changes, false},
+	{"commands", "Commands, with full tables", (*bench).commands, false},
 }
 
 type options struct {
@@ -37,6 +46,7 @@ type options struct {
 	sections   []string
 	match      string
 	seed       uint64
+	freshSeed  uint64
 	rounds     int
 	packets    int
 	page       string
@@ -52,8 +62,10 @@ func main() {
 	pflag.StringSliceVar(&o.sections, "only", names, "the `sections` to measure")
 	pflag.StringVar(&o.match, "load", "", "time only the loads whose name has this `text`")
 	pflag.Uint64Var(&o.seed, "seed", 0, "picks the sources of the standard loads")
+	pflag.Uint64Var(&o.freshSeed, "fresh-seed", rand.Uint64N(1e6), "picks the sources of the untuned loads; new on each run")
 	pflag.IntVar(&o.rounds, "rounds", 5, "timed rounds for each figure")
 	pflag.IntVar(&o.packets, "packets", 300_000, "packets in a round")
+	pflag.StringVar(&o.page, "write", "", "put the results into this `page`, and a chart beside it")
 	pflag.Parse()
 
 	err := o.check(names)
@@ -84,6 +96,8 @@ func (o options) check(names []string) error {
 		return fmt.Errorf("unexpected argument %q: choose sections with --only", pflag.Arg(0))
 	case o.rounds < 1 || o.packets < 1000:
 		return errors.New("too little to time: give --rounds 1 or more, and --packets 1000 or more")
+	case o.page != "" && (o.match != "" || pflag.CommandLine.Changed("only")):
+		return errors.New("the page holds a whole run: leave out --only and --load, or --write")
 	case os.Geteuid() != 0:
 		return errors.New("namespaces and BPF need root: run this with sudo, or through make bench")
 	}
@@ -113,6 +127,16 @@ func run(o options) error {
 		return err
 	}
 	defer b.close()
+	var out *page
+	if o.page != "" {
+		if out, err = openPage(o.page); err != nil {
+			return err
+		}
+	}
+	machine, err := b.describeMachine()
+	if err != nil {
+		return err
+	}
 
 	var failures []error
 	for _, s := range sections {
@@ -121,12 +145,15 @@ func run(o options) error {
 		}
 		start := time.Now()
 		fmt.Fprintf(os.Stderr, "%s ...", s.title)
-		b.table.begin(s.title)
+		b.table.begin(s)
 		if err := s.measure(b); err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", s.name, err))
 		}
 		fmt.Fprintf(os.Stderr, " %.0f s\n", time.Since(start).Seconds())
 	}
-	fmt.Printf("\n%s", b.table.markdown())
-	return errors.Join(append(failures, ctx.Err())...)
+	fmt.Printf("\n%s\n%s", b.table.markdown(), machine)
+	if err := errors.Join(append(failures, ctx.Err())...); err != nil || out == nil {
+		return err
+	}
+	return out.write(&b.table, machine)
 }

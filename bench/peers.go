@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	_ "embed"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -11,12 +12,20 @@ import (
 	"sync"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/bench/traffic"
+	"github.com/xdplimit/xdplimit/internal/netlab"
 )
 
 var (
-	noFilter = filter{"no filter", func(*lab) error { return nil }}
-	textbook = filter{"textbook limiter", installTextbook}
+	noFilter     = filter{"no filter", func(*lab) error { return nil }}
+	textbook     = filter{"textbook", installTextbook}
+	idlePrograms = filter{"idle programs", installIdlePrograms}
+	xdpDrop      = filter{"XDP, dropping all", func(l *lab) error { return l.attachConstant(traffic.Drop) }}
+	earliestDrop = nftables("netfilter, dropping all", "", "drop")
 )
 
 //go:embed baseline/baseline.c
@@ -48,6 +57,55 @@ func installTextbook(l *lab) error {
 	}
 	l.onClose(collection.Close)
 	return l.attachXDP(collection.Programs["baseline"])
+}
+
+// installIdlePrograms takes the hooks that xdplimit takes, and passes everything.
+func installIdlePrograms(l *lab) error {
+	const tcxNext = -1
+	egress, err := l.constant(ebpf.ProgramSpec{Type: ebpf.SchedCLS}, tcxNext)
+	if err != nil {
+		return err
+	}
+	return errors.Join(l.attachConstant(traffic.Pass), l.attach(func(ifindex int) (link.Link, error) {
+		return link.AttachTCX(link.TCXOptions{Program: egress, Interface: ifindex, Attach: ebpf.AttachTCXEgress})
+	}))
+}
+
+func (l *lab) attachConstant(verdict traffic.Verdict) error {
+	spec := ebpf.ProgramSpec{Type: ebpf.XDP, AttachType: ebpf.AttachXDP, Flags: unix.BPF_F_XDP_HAS_FRAGS}
+	program, err := l.constant(spec, int32(verdict))
+	if err != nil {
+		return err
+	}
+	return l.attachXDP(program)
+}
+
+// constant loads a program that only returns a verdict.
+func (l *lab) constant(spec ebpf.ProgramSpec, verdict int32) (*ebpf.Program, error) {
+	spec.Instructions = asm.Instructions{asm.Mov.Imm(asm.R0, verdict), asm.Return()}
+	program, err := ebpf.NewProgram(&spec)
+	if err != nil {
+		return nil, fmt.Errorf("load it: %w", err)
+	}
+	l.onClose(func() { program.Close() })
+	return program, nil
+}
+
+// xdpFilter cannot limit, so it is told a load's sources in advance. It is loaded with only the feature that it needs,
+// and without libxdp's dispatcher.
+func xdpFilter(load traffic.Load) filter {
+	return filter{"xdp-filter", func(l *lab) error {
+		command := func(args ...string) error {
+			_, err := l.run(l.Server, "", append([]string{"env", "LIBXDP_SKIP_DISPATCHER=1", "xdp-filter"}, args...)...)
+			return err
+		}
+		l.onClose(func() { os.RemoveAll(filepath.Join(bpffs, "xdp-filter")) })
+		err := command("load", "--mode", "native", "--features", "ipv4", netlab.ServerInterface)
+		for i := 0; i < load.Sources && err == nil; i++ {
+			err = command("ip", "--mode", "src", load.Source(i).String())
+		}
+		return err
+	}}
 }
 
 func (l *lab) attachXDP(program *ebpf.Program) error {

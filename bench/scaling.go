@@ -9,7 +9,7 @@ import (
 )
 
 func (b *bench) rules() error {
-	const body = "\n    limits: [{connections: 5/s, burst: 10}]\n"
+	body := plain.body()
 	for _, t := range b.chosen(
 		trial{b.load(traffic.SYN, 1, 1000), 1},
 		trial{b.load(traffic.SYN, 100_000, 10), 1},
@@ -38,8 +38,8 @@ func (b *bench) twoCores() error {
 		load         traffic.Load
 		policy, note string
 	}{
-		{b.load(traffic.SYN, 1, 1000), plainPolicy, ""},
-		{b.load(traffic.SYN, forgedSources, 1), plainPolicy, ""},
+		{b.load(traffic.SYN, 1, 1000), plain.policy(), ""},
+		{b.load(traffic.SYN, forgedSources, 1), plain.policy(), ""},
 		{b.load(traffic.SYN, 100_000, 10), ceilingPolicy, ", one ceiling"},
 	} {
 		what := trial{c.load, 1}.String() + c.note

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -17,6 +19,12 @@ type figure struct {
 func nanoseconds(value float64) figure { return figure{value, " ns"} }
 func times(value float64) figure       { return figure{value, "×"} }
 func percent(share float64) figure     { return figure{100 * share, "%"} }
+
+func megabytes(bytes uint64) figure { return figure{float64(bytes) / 1e6, " MB"} }
+
+func microseconds(d time.Duration) figure {
+	return figure{float64(d) / float64(time.Microsecond), " µs"}
+}
 
 func milliseconds(d time.Duration) figure {
 	return figure{float64(d) / float64(time.Millisecond), " ms"}
@@ -81,13 +89,14 @@ func (r row) cells() []string {
 
 // A part is the rows of one section.
 type part struct {
-	title string
-	rows  []row
+	title   string
+	charted bool
+	rows    []row
 }
 
 type table struct{ parts []part }
 
-func (t *table) begin(title string) { t.parts = append(t.parts, part{title: title}) }
+func (t *table) begin(s section) { t.parts = append(t.parts, part{title: s.title, charted: s.charted}) }
 
 func (t *table) add(r row) {
 	last := &t.parts[len(t.parts)-1]
@@ -110,6 +119,13 @@ func (t *table) markdown() string {
 	columns.Flush()
 	return text.String()
 }
+
+// quantile returns the least value that this share of the values do not exceed.
+func quantile[T cmp.Ordered](values []T, share float64) T {
+	return slices.Sorted(slices.Values(values))[int(math.Ceil(share*float64(len(values))))-1]
+}
+
+func median[T cmp.Ordered](values []T) T { return quantile(values, 0.5) }
 
 func geometricMean(values []float64) float64 {
 	var sum float64

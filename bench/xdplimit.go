@@ -14,10 +14,30 @@ import (
 	"github.com/xdplimit/xdplimit/internal/netlab"
 )
 
-// plainPolicy is the job that every limiter here is given: 5 connections a second for each source, and 10 at once.
-const plainPolicy = `rules:
-  - {name: default, match: {protocol: [tcp, udp]}, limits: [{connections: 5/s, burst: 10}]}
-`
+// A limit is the job that xdplimit and its peers are given: so many new connections from each source.
+type limit struct {
+	count int
+	per   string // a unit that all of them read
+	burst int
+}
+
+var (
+	// plain is the limit that the textbook limiter has built in.
+	plain = limit{5, "second", 10}
+	// strict refuses every source, however seldom its turn comes, once it has spent its burst.
+	strict = limit{1, "hour", 2}
+)
+
+func (l limit) rate() string { return fmt.Sprintf("%d/%s", l.count, l.per) }
+
+// body is a rule without its name and match.
+func (l limit) body() string {
+	return fmt.Sprintf("\n    limits: [{connections: %s, burst: %d}]\n", l.rate(), l.burst)
+}
+
+func (l limit) policy() string {
+	return "rules:\n  - name: default\n    match: {protocol: [tcp, udp]}" + l.body()
+}
 
 // xdplimit is the real binary, with a policy, in native mode.
 func xdplimit(policy string) filter {

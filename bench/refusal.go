@@ -1,0 +1,176 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/bench/traffic"
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+func (b *bench) refusal() error {
+	for _, t := range b.chosen(
+		trial{b.load(traffic.SYN, 1, 1000), 1},
+		trial{b.load(traffic.SYN, 1000, 100), 1},
+		trial{b.load(traffic.SYN, 100_000, 5), 1},
+	) {
+		ours, err := b.cost(t.Stream(), 1, spent(t.Load))
+		if err != nil {
+			return err
+		}
+		if ours.reasons["source_limit"] < ours.reasons.total()*99/100 {
+			return fmt.Errorf("xdplimit did not refuse %s: %s", t, ours.reasons)
+		}
+		peers, targets := []filter{hashlimit(strict), nftMeter(strict)}, []target{atLeast(17), atLeast(8)}
+		theirs, floor, err := b.netfilterCosts(t.Load, peers)
+		if err != nil {
+			return err
+		}
+		for i, peer := range peers {
+			r := beside(t.String(), ours, peer, theirs[i])
+			r.target, r.note = targets[i], fmt.Sprint("the earliest drop takes ", nanoseconds(floor), ", with the sending")
+			b.table.add(r)
+		}
+	}
+	return b.listed()
+}
+
+// spent is xdplimit with the strict limit, after a load's sources have spent their bursts.
+func spent(load traffic.Load) filter {
+	return filter{"xdplimit", func(l *lab) error {
+		if err := l.startAgent(strict.policy()); err != nil {
+			return err
+		}
+		return l.play(load)
+	}}
+}
+
+// play puts one round of a load through the server's XDP program.
+func (l *lab) play(load traffic.Load) error {
+	driver, err := l.driver(load.Stream())
+	if err != nil {
+		return err
+	}
+	return l.Server.Do(func() error {
+		_, err := driver.Run(load.Len())
+		return err
+	})
+}
+
+// listed compares xdplimit with xdp-filter at the one job that both do: dropping the addresses on a list.
+func (b *bench) listed() error {
+	t := trial{b.load(traffic.SYN, 1000, 100), 1}
+	what := t.String() + ", all listed"
+	if !strings.Contains(what, b.match) {
+		return nil
+	}
+	var sources []string
+	for i := range t.Sources {
+		sources = append(sources, t.Source(i).String())
+	}
+	policy := fmt.Sprintf("block: [%s]\nrules: []\n", strings.Join(sources, ", "))
+	peer := xdpFilter(t.Load)
+	costs, err := b.costs(t.Stream(), entrant{xdplimit(policy), inRounds}, entrant{peer, inRounds})
+	if err != nil {
+		return err
+	}
+	b.table.add(beside(what, costs[0], peer, costs[1].nanoseconds))
+	return nil
+}
+
+// netfilterCosts sends real frames to each peer, and returns the nanoseconds that a refusal takes beyond the floor,
+// which is what sending a frame and dropping it at the first hook take.
+func (b *bench) netfilterCosts(load traffic.Load, peers []filter) (costs []float64, floor float64, err error) {
+	frames := load.Frames()
+	err = b.withLabs(append([]filter{earliestDrop}, peers...), func(labs []*lab) error {
+		var refusers []*refuser
+		for _, l := range labs {
+			// GRO merges no SYNs, and would only add to the floor and its noise.
+			sender, err := l.sender(frames)
+			if err := errors.Join(err, l.Server.SetFeatures(netlab.ServerInterface, map[string]bool{"rx-gro": false})); err != nil {
+				return err
+			}
+			r := &refuser{lab: l, sender: sender, best: math.Inf(1)}
+			if l.filter != earliestDrop.name {
+				if err := r.spendBursts(load); err != nil {
+					return err
+				}
+			}
+			refusers = append(refusers, r)
+		}
+		// A frame takes far longer than a test run's packet, so short rounds suffice, and more of them miss the noise.
+		for range 3 * b.rounds {
+			for _, r := range refusers {
+				if err := errors.Join(b.ctx.Err(), r.round(b.packets/10)); err != nil {
+					return err
+				}
+			}
+		}
+		floor = refusers[0].best
+		for _, r := range refusers[1:] {
+			costs = append(costs, r.best-floor)
+		}
+		return nil
+	})
+	return costs, floor, err
+}
+
+// A refuser keeps one netfilter peer's best round, and checks that the peer does its job.
+type refuser struct {
+	lab    *lab
+	sender *traffic.Sender
+	best   float64
+}
+
+func (r *refuser) spendBursts(load traffic.Load) error {
+	_, admitted, err := r.send(load.Len())
+	// The bounds leave room for a lost frame, and for a peer that rounds its burst up.
+	if err == nil && (admitted < load.Sources*strict.burst*9/10 || admitted > load.Sources*(strict.burst+1)) {
+		return fmt.Errorf("%s admitted %d packets from %s", r.lab.filter, admitted, count(load.Sources, "source"))
+	}
+	return err
+}
+
+func (r *refuser) round(packets int) error {
+	nanoseconds, admitted, err := r.send(packets)
+	if err == nil && admitted > packets/100 {
+		return fmt.Errorf("%s admitted %d of %d packets that it should refuse", r.lab.filter, admitted, packets)
+	}
+	r.best = min(r.best, nanoseconds)
+	return err
+}
+
+func (r *refuser) send(packets int) (nanoseconds float64, admitted int, err error) {
+	before, errBefore := r.lab.segmentsReceived()
+	err = traffic.OnCore(r.lab.Client, r.lab.bench.cores[0], func() error {
+		elapsed, err := r.sender.Send(packets)
+		nanoseconds = float64(elapsed) / float64(packets)
+		return err
+	})
+	after, errAfter := r.lab.segmentsReceived()
+	return nanoseconds, after - before, errors.Join(errBefore, err, errAfter)
+}
+
+// segmentsReceived counts the packets that have reached the server's TCP, whatever the filter.
+func (l *lab) segmentsReceived() (segments int, err error) {
+	err = l.Server.Do(func() error {
+		thread, err := procfs.NewProc(unix.Gettid())
+		if err != nil {
+			return err
+		}
+		snmp, err := thread.Snmp()
+		if err == nil {
+			segments = int(*snmp.InSegs)
+		}
+		return err
+	})
+	if err != nil {
+		return 0, fmt.Errorf("read the server's TCP counters: %w", err)
+	}
+	return segments, nil
+}
