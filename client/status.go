@@ -22,7 +22,9 @@ type Status struct {
 	Lists      []List      `json:"lists"`
 	Bans       BanCounts   `json:"bans"`
 	Counters   []Counter   `json:"counters"`
-	Fleet      *Fleet      `json:"fleet,omitempty"` // nil if the policy names none
+	Tables     Tables      `json:"tables"`
+	Neighbours []Neighbour `json:"refused_neighbours"` // the five that were refused most
+	Fleet      *Fleet      `json:"fleet,omitempty"`    // nil if the policy names none
 
 	Adaptive []AdaptiveRule `json:"adaptive"`
 	Guard    Guard          `json:"guard,omitzero"`
@@ -68,6 +70,7 @@ type List struct {
 	Entries       int       `json:"entries"`
 	IPv4Addresses uint64    `json:"ipv4_addresses"`     // distinct ones, as read
 	Checked       time.Time `json:"checked,omitzero"`   // when a URL last gave or confirmed a good copy
+	Modified      time.Time `json:"modified,omitzero"`  // when a file was last written, as of its last reading
 	Error         string    `json:"error,omitempty"`    // why its last refresh failed
 	Failures      uint64    `json:"failures,omitempty"` // how many refreshes have
 }

@@ -29,7 +29,7 @@ func newRoot(e *env) *cobra.Command {
 
 	addGroup(root, "Run the filter:", newRun(e), newReload(e), newConfirm(e), newLimit(e), newGuard(e), newDetach(e))
 	addGroup(root, "Deal with sources:", newBan(e), newUnban(e), newAllow(e))
-	addGroup(root, "See what it does:", newStatus(e), newBans(e), newFlows(e))
+	addGroup(root, "See what it does:", newStatus(e), newTop(e), newExplain(e), newEvents(e), newBans(e), newFlows(e))
 	addGroup(root, "Before you start:", newDemo(e), newDoctor(e), newCheck(e), newReplay(e))
 	root.AddCommand(newVersion(e))
 	return root

@@ -58,6 +58,8 @@ func describeStatus(p *page, status client.Status) {
 	if status.Guard.On() {
 		describeGuard(p, status.Guard)
 	}
+	p.linef("Tables: %d sources of %d, %d flows of %d.", status.Tables.Sources.Entries, status.Tables.Sources.Capacity,
+		status.Tables.Flows.Entries, status.Tables.Flows.Capacity)
 	interfaceTable.print(p, status.Interfaces)
 	if len(status.Limits) > 0 {
 		p.row()
@@ -68,6 +70,9 @@ func describeStatus(p *page, status client.Status) {
 	counterTable.print(p, status.Counters)
 	p.labelled("Gap", status.Gaps)
 	p.labelled("Warning", status.Warnings)
+	for _, neighbour := range status.Neighbours {
+		p.labelled("Note", []string{neighbour.Advice})
+	}
 }
 
 var interfaceTable = table[client.Interface]{

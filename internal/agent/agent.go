@@ -11,6 +11,8 @@ import (
 	"github.com/xdplimit/xdplimit/internal/adaptive"
 	"github.com/xdplimit/xdplimit/internal/bans"
 	"github.com/xdplimit/xdplimit/internal/feeds"
+	"github.com/xdplimit/xdplimit/internal/journal"
+	"github.com/xdplimit/xdplimit/internal/neighbours"
 	"github.com/xdplimit/xdplimit/internal/store"
 	"github.com/xdplimit/xdplimit/loader"
 	"github.com/xdplimit/xdplimit/maps"
@@ -55,7 +57,14 @@ type Agent struct {
 	// These serve Status.
 	view      atomic.Pointer[view]
 	banCounts atomic.Pointer[client.BanCounts]
+	tables    atomic.Pointer[client.Tables]
 	tally     tally
+
+	// These are fed by the kernel's events, and are safe for concurrent use.
+	journal    journal.Journal
+	censuses   censuses
+	neighbours neighbours.Watch
+	omitted    omissions
 
 	// member is nil without a fleet. It is replaced only in a turn.
 	member atomic.Pointer[membership]

@@ -94,7 +94,7 @@ func DescribeLists(sources []feeds.SourceStatus) (lists []client.List, warnings 
 	for _, s := range sources {
 		lists = append(lists, client.List{
 			List: s.List, Source: s.Source, Entries: s.Entries, IPv4Addresses: s.IPv4Addresses,
-			Checked: s.Checked, Error: s.Error, Failures: s.Failures,
+			Checked: s.Checked, Modified: s.Modified, Error: s.Error, Failures: s.Failures,
 		})
 		warnings = append(warnings, s.Warnings()...)
 	}

@@ -1,11 +1,31 @@
 package agent
 
 import (
+	"context"
 	"errors"
 	"os"
+	"sync/atomic"
+	"time"
 
+	"golang.org/x/time/rate"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/explain"
 	"github.com/xdplimit/xdplimit/maps"
 	"github.com/xdplimit/xdplimit/policy"
+)
+
+// The kernel's events are read in batches, with a rest after each: that bounds what any flood can cost the agent.
+const (
+	eventBatch      = 2048
+	eventRest       = 50 * time.Millisecond
+	eventRestForTop = 5 * time.Millisecond
+)
+
+// A flood from forged sources can earn any number of bans. Beyond these, they are logged as a count.
+const (
+	banLinesAtOnce    = 1000
+	banLinesPerSecond = 10
 )
 
 var banMessages = map[maps.EventKind]string{
@@ -13,7 +33,14 @@ var banMessages = map[maps.EventKind]string{
 	maps.EventObservedBan: "would have banned automatically",
 }
 
-// followEvents logs the bans that the kernel makes, in the background, until the agent stops.
+// omissions counts what was left out of the log and of the journal.
+type omissions struct {
+	banLines     *rate.Limiter
+	unloggedBans atomic.Uint64
+	lostEvents   uint64 // the kernel's count, at the last report
+}
+
+// followEvents reads the kernel's events, in the background, until the agent stops.
 func (a *Agent) followEvents() {
 	events, err := a.state.Events()
 	if err != nil {
@@ -21,23 +48,106 @@ func (a *Agent) followEvents() {
 		return
 	}
 	a.events = events
+	a.omitted.banLines, a.omitted.lostEvents = rate.NewLimiter(banLinesPerSecond, banLinesAtOnce), a.replies.last.LostEvents
 	go func() {
-		if err := a.logEvents(events); !errors.Is(err, os.ErrClosed) {
-			a.log.Error("automatic bans are no longer logged", "error", err)
+		for a.readBatch(events) {
+			if a.censuses.taking() {
+				time.Sleep(eventRestForTop)
+			} else {
+				time.Sleep(eventRest)
+			}
 		}
 	}()
 }
 
-func (a *Agent) logEvents(events *maps.EventReader) error {
-	for {
+// readBatch waits for an event, handles it and those behind it, and reports whether more can come.
+func (a *Agent) readBatch(events *maps.EventReader) bool {
+	var epoch time.Time // of the datapath's clock
+	for i := 0; i == 0 || i < eventBatch && events.Pending(); i++ {
 		event, err := events.Read()
-		if err != nil {
-			return err
+		if err == nil && i == 0 {
+			var now time.Duration
+			now, err = events.Now()
+			epoch = time.Now().Add(-now)
 		}
-		a.offerToFleet(event)
-		if message, isBan := banMessages[event.Kind]; isBan {
-			a.log.Info(message,
-				"address", event.Remote.Addr().String(), "rule", event.Rule, "for", policy.FormatDuration(event.BanFor))
+		if err != nil {
+			if !errors.Is(err, os.ErrClosed) && !a.isStopped() {
+				a.log.Error("automatic bans are no longer logged", "error", err)
+			}
+			return false
+		}
+		a.handleEvent(event, epoch.Add(event.Time))
+	}
+	return true
+}
+
+func (a *Agent) handleEvent(event maps.Event, at time.Time) {
+	if event.Kind == maps.EventSample {
+		a.censuses.add(event)
+		return
+	}
+	a.offerToFleet(event)
+	if event.Kind == maps.EventRefusal {
+		a.neighbours.Note(event, at)
+	} else {
+		a.logBan(event, at)
+	}
+	if a.journal.Followed() {
+		a.journal.Publish(describeEvent(event, at))
+	}
+}
+
+// logBan bypasses the journal, which gets the event itself.
+func (a *Agent) logBan(event maps.Event, at time.Time) {
+	if !a.omitted.banLines.AllowN(at, 1) {
+		a.omitted.unloggedBans.Add(1)
+		return
+	}
+	a.cfg.Log.Info(banMessages[event.Kind],
+		"address", event.Remote.Addr().String(), "rule", event.Rule, "for", policy.FormatDuration(event.BanFor))
+}
+
+func describeEvent(event maps.Event, at time.Time) client.Event {
+	described := client.Event{
+		Time: at, Kind: client.EventKind(event.Kind),
+		Decision: explain.DescribeDecision(event.Decision), Packet: explain.DescribePacket(event.Connection),
+		BanFor: client.Duration(event.BanFor),
+	}
+	if event.Kind == maps.EventRefusal {
+		described.Packets, described.Bytes = event.Weight, event.Bytes
+		described.Headers, described.RawIP = event.Headers, event.RawIP
+	}
+	return described
+}
+
+// reportOmissions is part of each tick, after the datapath's health has been read.
+func (a *Agent) reportOmissions() {
+	if unlogged := a.omitted.unloggedBans.Swap(0); unlogged > 0 {
+		a.cfg.Log.Info("more automatic bans than the log takes: `xdplimit bans` lists them", "left_out", unlogged)
+	}
+	lost := a.replies.last.LostEvents
+	if lost > a.omitted.lostEvents {
+		a.journal.Publish(client.Event{Time: time.Now(), Kind: client.EventLost, Lost: lost - a.omitted.lostEvents})
+	}
+	a.omitted.lostEvents = lost
+}
+
+// Events sends events until the request's time is over, ctx ends or the agent stops.
+func (a *Agent) Events(ctx context.Context, request client.EventsRequest, send func(client.Event) error) error {
+	ctx, cancel := a.lasting(ctx, request.For)
+	defer cancel()
+	follower := a.journal.Follow()
+	defer follower.Close()
+	for {
+		event, ok := follower.Next(ctx)
+		if !ok {
+			return a.whyEnded()
+		}
+		if !request.Headers {
+			event.Headers, event.RawIP = nil, false
+		}
+		if err := send(event); err != nil {
+			return err
 		}
 	}
 }

@@ -43,6 +43,8 @@ func (a *Agent) upkeep() {
 	a.keepLedger()
 	a.keepFleet()
 	a.watchReplies()
+	a.reportOmissions()
+	a.forgetNeighbours()
 }
 
 func (a *Agent) followInterfaces() {

@@ -19,12 +19,13 @@ import (
 // If it fails, nothing new is attached or pinned, and the filter of an earlier agent is still in force.
 func Start(ctx context.Context, cfg Config) (*Agent, error) {
 	a := &Agent{
-		cfg: cfg, log: cfg.Log, started: time.Now(),
-		feeds:   feeds.New(cfg.StateDir, cfg.Log),
+		cfg: cfg, started: time.Now(),
 		revert:  time.NewTimer(0),
 		stopped: make(chan struct{}),
 		turn:    make(chan struct{}, 1),
 	}
+	a.log = a.journal.Tap(cfg.Log)
+	a.feeds = feeds.New(cfg.StateDir, a.log)
 	if err := a.start(ctx); err != nil {
 		if a.state != nil && !a.state.Adopted() {
 			err = errors.Join(err, os.RemoveAll(a.loader.StateDir()))
@@ -35,6 +36,7 @@ func Start(ctx context.Context, cfg Config) (*Agent, error) {
 	a.logPolicy("agent started", "version", cfg.Version, "adopted", a.loader.Adopted(), "socket", cfg.Socket)
 	a.logHowToEnforce()
 	a.countBans()
+	a.surveyTables()
 	a.publish()
 	_ = a.inTurn(func() error { a.keepFleet(); return nil }) // a turn, since the fleet starts to take its own
 	a.followEvents()

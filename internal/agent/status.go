@@ -58,15 +58,10 @@ func (a *Agent) Status() (client.Status, error) {
 		State: stateOf(attached, v.policy), Version: a.cfg.Version, PID: os.Getpid(), Started: a.started,
 		Policy: v.policy, Reloads: v.reloads, Limits: describeLimits(v.limits), Lists: lists,
 		Interfaces: describeInterfaces(attached), Gaps: append([]string{}, attached.Gaps...), GapsSeen: v.gapsSeen,
-		Bans: a.recentBanCounts(), Counters: make([]client.Counter, len(counters)),
+		Bans: a.recentBanCounts(), Counters: describeCounters(counters),
 		RepliesUnseen: v.repliesUnseen, Warnings: append(listWarnings, v.warnings...),
 	}
-	for i, c := range counters {
-		status.Counters[i] = client.Counter{
-			Rule: cmp.Or(c.Rule, policy.NoRule), Verdict: string(c.Verdict), Reason: string(c.Reason),
-			Packets: c.Packets, Bytes: c.Bytes,
-		}
-	}
+	status.Tables, status.Neighbours = *a.tables.Load(), a.neighbours.List()
 	a.addFleetStatus(&status)
 	status.Adaptive, status.Guard, status.Warnings = v.adaptive, v.guard, append(status.Warnings, v.unread...)
 	if v.reloads.LastError != "" {
@@ -77,6 +72,17 @@ func (a *Agent) Status() (client.Status, error) {
 			"the filter will end with the agent's mount namespace: mount bpffs on the host, and share it with the agent")
 	}
 	return status, nil
+}
+
+func describeCounters(counters []maps.Counter) []client.Counter {
+	described := make([]client.Counter, len(counters))
+	for i, c := range counters {
+		described[i] = client.Counter{
+			Rule: cmp.Or(c.Rule, policy.NoRule), Verdict: string(c.Verdict), Reason: string(c.Reason),
+			Packets: c.Packets, Bytes: c.Bytes,
+		}
+	}
+	return described
 }
 
 func stateOf(attached loader.Status, p client.Policy) client.State {
@@ -100,13 +106,14 @@ func describeInterfaces(attached loader.Status) []client.Interface {
 	return described
 }
 
-// recentBanCounts counts anew, unless that would mean waiting for a long command.
+// recentBanCounts counts anew, and surveys the tables, unless that would mean waiting for a long command.
 func (a *Agent) recentBanCounts() client.BanCounts {
 	const patience = 20 * time.Millisecond
 	select {
 	case a.turn <- struct{}{}:
 		if !a.isStopped() {
 			a.countBans()
+			a.surveyTables()
 		}
 		<-a.turn
 	case <-time.After(patience):

@@ -13,6 +13,8 @@ import (
 // Agent is what the API offers. Its methods are called concurrently, with the whole request in hand, and return
 // before the answer is sent: no client can make one of them wait. They turn a request down with a [*client.Error].
 type Agent interface {
+	Observer
+
 	Status() (client.Status, error)
 	Reload(client.ReloadRequest) (client.Policy, error)
 	Confirm() (client.Policy, error)
@@ -57,6 +59,7 @@ func NewServer(agent Agent, patience time.Duration, log *slog.Logger) *http.Serv
 	mux.Handle("POST /v1/allow", exchange(maxBatchRequest, agent.Allow))
 	mux.Handle("GET /v1/flows", listing(agent.Flows))
 	mux.Handle("POST /v1/detach", answer(detach))
+	serveObserver(mux, agent)
 
 	return &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

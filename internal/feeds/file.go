@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"syscall"
+	"time"
 
 	"github.com/xdplimit/xdplimit/policy/blocklist"
 )
@@ -16,6 +17,7 @@ type file struct {
 	digest        uint64 // of the bytes that gave list
 	list          *blocklist.List
 	ipv4Addresses uint64
+	modified      time.Time
 }
 
 var digestSeed = maphash.MakeSeed()
@@ -26,7 +28,7 @@ func readFile(path string, current *Snapshot, earlier []*Snapshot) (*file, error
 	if known := current.file(path); known != nil {
 		return known, nil
 	}
-	f, err := openList(path)
+	f, modified, err := openList(path)
 	if err != nil {
 		return nil, err
 	}
@@ -47,7 +49,7 @@ func readFile(path string, current *Snapshot, earlier []*Snapshot) (*file, error
 			hashed = true
 		}
 		if known.digest == hash.Sum64() {
-			return known, nil
+			return &file{path, known.digest, known.list, known.ipv4Addresses, modified}, nil
 		}
 	}
 
@@ -56,7 +58,7 @@ func readFile(path string, current *Snapshot, earlier []*Snapshot) (*file, error
 	if err != nil {
 		return nil, err
 	}
-	return &file{path, hash.Sum64(), list, list.Addresses.IPv4Count()}, nil
+	return &file{path, hash.Sum64(), list, list.Addresses.IPv4Count(), modified}, nil
 }
 
 func (s *Snapshot) file(path string) *file {
@@ -68,11 +70,11 @@ func (s *Snapshot) file(path string) *file {
 	return nil
 }
 
-// openList opens a regular file that is small enough to be a list.
-func openList(path string) (*os.File, error) {
+// openList opens a regular file that is small enough to be a list, and says when it was last written.
+func openList(path string) (*os.File, time.Time, error) {
 	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // a named pipe would block
 	if err != nil {
-		return nil, err
+		return nil, time.Time{}, err
 	}
 	info, err := f.Stat()
 	switch {
@@ -82,8 +84,8 @@ func openList(path string) (*os.File, error) {
 	case info.Size() > blocklist.MaxBytes:
 		err = fmt.Errorf("%s: %w", path, blocklist.ErrTooManyBytes)
 	default:
-		return f, nil
+		return f, info.ModTime(), nil
 	}
 	_ = f.Close()
-	return nil, err
+	return nil, time.Time{}, err
 }

@@ -18,6 +18,7 @@ type SourceStatus struct {
 	IPv4Addresses uint64         `json:"ipv4_addresses"`          // distinct, as read: LeftOut is included
 	LeftOut       []netip.Prefix `json:"left_out,omitempty"`      // whole private ranges that are not blocked
 	Headings      []int          `json:"heading_lines,omitempty"` // lines taken for a title or a header row
+	Modified      time.Time      `json:"modified,omitzero"`       // of a file, when it was read
 
 	// The rest is for URLs alone.
 	BadLines   int       `json:"bad_lines,omitempty"`   // not understood, and skipped
@@ -79,7 +80,7 @@ func (s *source) status(d *download) SourceStatus {
 		status.Problems = append(status.Problems, p.Error())
 	}
 	if s.file != nil {
-		status.IPv4Addresses = s.file.ipv4Addresses
+		status.IPv4Addresses, status.Modified = s.file.ipv4Addresses, s.file.modified
 		return status
 	}
 	status.IsURL, status.Missing = true, d == nil

@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -25,7 +26,7 @@ var (
 	reloadOK     = gauge("last_reload_successful", "0 if the last change of policy failed.")
 	appliedAt    = gauge("policy_applied_timestamp_seconds", "When the policy in force was applied.")
 	listEntries  = gauge("list_entries", "Entries in force from a file or URL.", "list", "source")
-	listAge      = gauge("list_age_seconds", "Time since a URL last gave or confirmed a good copy.", "list", "source")
+	listAge      = gauge("list_age_seconds", "Time since a file was written, or a URL last confirmed.", "list", "source")
 	listFailing  = gauge("list_refresh_failing", "1 if the last refresh of a URL failed.", "list", "source")
 	listFailures = counter("list_refresh_failures_total", "Refreshes of a URL that failed.", "list", "source")
 	activeBans   = gauge("bans", "Bans that have not ended.", "kind")
@@ -50,6 +51,7 @@ func (source Source) Collect(out chan<- prometheus.Metric) {
 	s.add(buildInfo, 1, status.Version)
 	s.addAttachment(status)
 	s.addPolicy(status)
+	s.addTables(status)
 	s.addAdaptive(status)
 	s.addFleet(status.Fleet)
 	s.add(activeBans, float64(status.Bans.Operator), "operator")
@@ -84,8 +86,8 @@ func (s scrape) addPolicy(status client.Status) {
 		s.add(listEntries, float64(list.Entries), list.List, list.Source)
 		s.add(listFailing, oneIf(list.Error != ""), list.List, list.Source)
 		s.add(listFailures, float64(list.Failures), list.List, list.Source)
-		if !list.Checked.IsZero() {
-			s.add(listAge, time.Since(list.Checked).Seconds(), list.List, list.Source)
+		if dated := cmp.Or(list.Checked, list.Modified); !dated.IsZero() {
+			s.add(listAge, time.Since(dated).Seconds(), list.List, list.Source)
 		}
 	}
 }

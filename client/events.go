@@ -1,0 +1,98 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"net/http"
+	"time"
+)
+
+// EventKind says what an Event reports.
+type EventKind string
+
+// The kinds of events.
+const (
+	EventStart       EventKind = "start" // the first of each stream: nothing after it is missed without a count
+	EventRefusal     EventKind = "refusal"
+	EventAutoBan     EventKind = "auto_ban"
+	EventObservedBan EventKind = "observed_ban" // one that enforcing would have made
+	EventChange      EventKind = "change"       // by an operator or by the agent
+	EventWarning     EventKind = "warning"
+	EventLost        EventKind = "lost"
+)
+
+// Event is something that the filter or the agent did.
+type Event struct {
+	Time time.Time `json:"time"`
+	Kind EventKind `json:"kind"`
+
+	// Of a refusal or an automatic ban.
+	Decision Decision `json:"decision,omitzero"`
+	Packet   Packet   `json:"packet,omitzero"`
+	BanFor   Duration `json:"ban_for,omitempty"`
+
+	// Packets is how many refused packets this stands for. A refusal stands for itself, and for those of the same
+	// rule, from any source, that the kernel's sampling left out before it.
+	Packets uint64 `json:"packets,omitempty"`
+	Bytes   int    `json:"bytes,omitempty"`   // of the refused frame
+	Headers []byte `json:"headers,omitempty"` // its start, if the request asks for that
+	RawIP   bool   `json:"raw_ip,omitempty"`  // it has no Ethernet header
+
+	// Of a change or a warning: its line in the agent's log.
+	Message string            `json:"message,omitempty"`
+	Details map[string]string `json:"details,omitempty"`
+
+	Lost uint64 `json:"lost,omitempty"` // events that were left out, because their reader fell behind
+}
+
+// EventsRequest opens a stream of events.
+type EventsRequest struct {
+	Headers bool     `json:"headers,omitempty"`
+	For     Duration `json:"for,omitempty"` // zero is until the caller leaves
+}
+
+// Events yields events as they happen. A caller that is slow loses some, and is told how many.
+func (c *Client) Events(ctx context.Context, request EventsRequest) iter.Seq2[Event, error] {
+	return follow[Event](ctx, c, "/v1/events", request)
+}
+
+// follow yields each line of an answer as it arrives. An error is the last thing yielded.
+func follow[Item, Request any](ctx context.Context, c *Client, path string, request Request) iter.Seq2[Item, error] {
+	return func(yield func(Item, error) bool) {
+		if err := readLines(ctx, c, path, request, func(item Item) bool { return yield(item, nil) }); err != nil {
+			var none Item
+			yield(none, err)
+		}
+	}
+}
+
+func readLines[Item, Request any](
+	ctx context.Context, c *Client, path string, request Request, yield func(Item) bool,
+) error {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return fmt.Errorf("encode the request: %w", err)
+	}
+	response, err := c.send(ctx, http.MethodPost, path, body)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	for decoder := json.NewDecoder(response.Body); ; {
+		var item Item
+		switch err := decoder.Decode(&item); {
+		case errors.Is(err, io.EOF):
+			return nil
+		case errors.Is(err, io.ErrUnexpectedEOF):
+			return errors.New("the agent has stopped, or gave up on a reader that took nothing for a long time")
+		case err != nil:
+			return unreadable(err)
+		case !yield(item):
+			return nil
+		}
+	}
+}

@@ -1,0 +1,46 @@
+package agent
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/explain"
+)
+
+// surveyTables takes stock of the kernel's tables for Status. If they cannot be read, the last survey stays.
+func (a *Agent) surveyTables() {
+	a.tables.CompareAndSwap(nil, new(client.Tables))
+	occupancy, occupancyErr := a.state.Occupancy()
+	health, healthErr := a.state.Health()
+	if err := errors.Join(occupancyErr, healthErr); err != nil {
+		a.log.Warn("cannot read the use of the tables", "error", err)
+		return
+	}
+	tables := client.Tables{
+		Sources:  client.Table{Entries: occupancy.Sources, Capacity: occupancy.SourceCapacity, Evictions: health.SourceEvictions},
+		Flows:    client.Table{Entries: occupancy.Flows, Capacity: occupancy.FlowCapacity, Evictions: health.FlowEvictions},
+		Limits:   make([]client.LimitUsage, len(occupancy.Limits)),
+		AutoBans: health.AutoBans, AutoBansWithoutRoom: health.AutoBansWithoutRoom, LostEvents: health.LostEvents,
+	}
+	for i, limit := range a.state.Limits() { // both lists are in the policy's order
+		keys := occupancy.Limits[i]
+		tables.Limits[i] = client.LimitUsage{
+			Rule: limit.Rule, Number: limit.Number, Counts: string(limit.Configured.Counts), Per: string(limit.Configured.Per),
+			Configured: explain.Amounts(limit.Configured, 1), Effective: explain.Amounts(limit.Effective, limit.Scale),
+			Keys: keys.Keys, Refused: keys.Refused, Fill: keys.Fill,
+		}
+	}
+	a.tables.Store(&tables)
+}
+
+// forgetNeighbours stops Status from pointing out sources that have been allowed since.
+func (a *Agent) forgetNeighbours() {
+	a.neighbours.Forget(time.Now(), func(addr netip.Addr) (allowed bool) {
+		if a.ledger != nil {
+			_, allowed = a.ledger.AllowanceOf(addr)
+		}
+		return allowed || a.current.allowed().Contains(addr)
+	})
+}

@@ -1,0 +1,96 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/heavy"
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+// sampleLease is how long the datapath goes on sampling after it was last asked to.
+const sampleLease = 2 * time.Second
+
+// censuses holds one for each call of Top that is under way.
+type censuses struct {
+	mu   sync.Mutex
+	open []*heavy.Census
+}
+
+// begin returns a census that gets every sample until end is called.
+func (c *censuses) begin() (census *heavy.Census, end func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	census = new(heavy.Census)
+	c.open = append(c.open, census)
+	return census, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.open = slices.DeleteFunc(c.open, func(other *heavy.Census) bool { return other == census })
+	}
+}
+
+func (c *censuses) taking() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.open) > 0
+}
+
+func (c *censuses) add(sample maps.Event) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, census := range c.open {
+		census.Add(sample)
+	}
+}
+
+// Top measures the traffic for the request's time.
+func (a *Agent) Top(ctx context.Context, request client.TopRequest) (client.Top, error) {
+	window := cmp.Or(time.Duration(request.For), client.DefaultTopWindow)
+	if window < client.DefaultTopWindow || window > client.MaxTopWindow {
+		return client.Top{}, client.Errorf(client.Invalid,
+			"cannot measure for %s: give a time from %s to %s", window, client.DefaultTopWindow, client.MaxTopWindow)
+	}
+	ctx, cancel := a.lasting(ctx, 0)
+	defer cancel()
+	census, end := a.censuses.begin()
+	defer end()
+
+	first, err := a.keepSampling()
+	last := first
+	for err == nil && last.at.Sub(first.at) < window {
+		select {
+		case <-ctx.Done():
+			return client.Top{}, cmp.Or(a.whyEnded(), ctx.Err())
+		case <-time.After(min(window-time.Since(first.at), sampleLease/2)):
+			last, err = a.keepSampling()
+		}
+	}
+	if err != nil {
+		return client.Top{}, err
+	}
+	end()
+	top := census.Report(first.counters, last.counters, last.at.Sub(first.at))
+	top.State = stateOf(a.loader.Status(), a.view.Load().policy)
+	return top, nil
+}
+
+type counterReading struct {
+	at       time.Time
+	counters []maps.Counter
+}
+
+// keepSampling renews the datapath's lease for samples, and reads the counters.
+func (a *Agent) keepSampling() (counterReading, error) {
+	return query(a, func() (reading counterReading, err error) {
+		if err = a.state.Sample(sampleLease); err == nil {
+			reading.at = time.Now()
+			reading.counters, err = a.state.Counters()
+		}
+		return reading, err
+	})
+}

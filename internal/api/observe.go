@@ -1,0 +1,59 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"net/http"
+
+	"github.com/xdplimit/xdplimit/client"
+)
+
+// Observer is the part of an Agent that shows what the filter does. Its calls end early when ctx does.
+type Observer interface {
+	Explain(client.ExplainRequest) (client.Explanation, error)
+	Top(context.Context, client.TopRequest) (client.Top, error)
+
+	// These call send for each item, and hold no lock meanwhile.
+	Events(ctx context.Context, request client.EventsRequest, send func(client.Event) error) error
+	Watch(ctx context.Context, request client.WatchRequest, send func(client.Watched) error) error
+}
+
+func serveObserver(mux *http.ServeMux, observer Observer) {
+	mux.Handle("POST /v1/explain", exchange(maxRequest, observer.Explain))
+	mux.HandleFunc("POST /v1/top", func(w http.ResponseWriter, r *http.Request) {
+		top := func(request client.TopRequest) (client.Top, error) { return observer.Top(r.Context(), request) }
+		exchange(maxRequest, top).ServeHTTP(w, r)
+	})
+	mux.Handle("POST /v1/events", stream(observer.Events))
+	mux.Handle("POST /v1/watch", stream(observer.Watch))
+}
+
+// stream sends a method's items as they come, a line of JSON each. An error after the first breaks the connection,
+// so that no client takes it for the end.
+func stream[Request, Item any](method func(context.Context, Request, func(Item) error) error) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		request, err := decode[Request](w, r, maxRequest)
+		if err != nil {
+			fail(w, client.Errorf(client.Invalid, "read the request: %v", err))
+			return
+		}
+		w.Header().Set("Content-Type", "application/x-ndjson")
+		begun, encoder := false, json.NewEncoder(w)
+		err = method(r.Context(), request, func(item Item) error {
+			begun = true
+			if err := encoder.Encode(item); err != nil {
+				return err
+			}
+			return http.NewResponseController(w).Flush()
+		})
+		if err != nil && begun {
+			panic(http.ErrAbortHandler)
+		}
+		if err != nil {
+			fail(w, err)
+		}
+	})
+}
+
+// Unwrap lets a stream flush.
+func (w patientWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -1,0 +1,186 @@
+// Package explain says what would happen to a source's packets, and why. It decides nothing: it makes up packets, asks
+// the datapath about them, and looks up the list, ban or limit that the datapath names.
+package explain
+
+import (
+	"iter"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/bans"
+	"github.com/xdplimit/xdplimit/internal/feeds"
+	"github.com/xdplimit/xdplimit/maps"
+	"github.com/xdplimit/xdplimit/policy"
+	"github.com/xdplimit/xdplimit/policy/addrset"
+)
+
+// Filter is what is in force. None of it may change during a call.
+type Filter struct {
+	State     *maps.State
+	Policy    *policy.Policy
+	Lists     *feeds.Snapshot
+	Ledger    *bans.Ledger // nil leaves out the details of bans and allowances
+	Addresses []netip.Addr // the host's own
+
+	DescribeBan func(bans.Entry) client.Ban
+}
+
+// Explain answers for each rule that the request's packets could reach, and for those that reach none.
+func (f Filter) Explain(request client.ExplainRequest) (client.Explanation, error) {
+	q, err := check(request)
+	if err != nil {
+		return client.Explanation{}, err
+	}
+	answers, err := f.answers(q)
+	if err != nil {
+		return client.Explanation{}, err
+	}
+	f.addCauses(q.source, answers)
+	explanation := client.Explanation{Address: q.source, Answers: answers, Lists: []client.Listing{}}
+	for _, holder := range f.Lists.Holders(q.source) {
+		explanation.Lists = append(explanation.Lists, client.Listing(holder))
+	}
+	return explanation, nil
+}
+
+func check(request client.ExplainRequest) (question, error) {
+	q := question{source: request.Address.Unmap().WithZone(""), to: request.To.Unmap().WithZone(""), port: request.Port}
+	if !q.source.IsValid() {
+		return q, client.Errorf(client.Invalid, "name an address to explain")
+	}
+	if q.to.IsValid() && q.to.Is4() != q.source.Is4() {
+		return q, client.Errorf(client.Invalid, "%s cannot send to %s: give two addresses of one family", q.source, q.to)
+	}
+	if request.Protocol == "" {
+		return q, nil
+	}
+	protocol, err := policy.ParseProtocol(request.Protocol)
+	if err != nil {
+		return q, client.Errorf(client.Invalid, "%v", err)
+	}
+	if q.port != 0 && !protocol.HasPorts() {
+		return q, client.Errorf(client.Invalid, "%s has no ports: leave out the port", protocol)
+	}
+	if protocol == policy.ICMP && q.source.Is6() {
+		protocol = policy.ICMPv6
+	}
+	q.protocols = []policy.Protocol{protocol}
+	return q, nil
+}
+
+func (f Filter) answers(q question) ([]client.Answer, error) {
+	var answers []client.Answer
+	limits := f.State.Limits()
+	for i, rule := range f.Policy.Rules {
+		if !f.admits(rule.Match.From, q.source) {
+			continue
+		}
+		found, err := f.reach(f.probes(q, rule.Match, f.Policy.Rules[:i]), rule, limits)
+		if err != nil {
+			return nil, err
+		}
+		answers = append(answers, found...)
+	}
+	if q.port != 0 && len(q.protocols) == 0 {
+		q.protocols = []policy.Protocol{policy.TCP} // which is what a port alone usually means
+	}
+	rest, err := f.reach(f.probes(q, policy.Match{}, f.Policy.Rules), policy.Rule{}, nil)
+	return append(answers, rest...), err
+}
+
+// reach answers for the first probe that the rule decides. The zero rule stands for none.
+func (f Filter) reach(probes iter.Seq[probe], rule policy.Rule, limits []maps.LimitState) ([]client.Answer, error) {
+	for p := range probes {
+		first, err := f.ask(p, rule, limits)
+		if err != nil {
+			return nil, err
+		}
+		if first.Rule != rule.Name {
+			continue
+		}
+		countsStrays := slices.ContainsFunc(rule.Limits, func(l policy.Limit) bool { return l.Counts == policy.Strays })
+		if p.stray = countsStrays && p.Protocol == policy.TCP; !p.stray {
+			return []client.Answer{first}, nil
+		}
+		stray, err := f.ask(p, rule, limits)
+		return []client.Answer{first, stray}, err
+	}
+	return nil, nil
+}
+
+func (f Filter) ask(p probe, rule policy.Rule, limits []maps.LimitState) (client.Answer, error) {
+	frame, err := p.frame()
+	if err != nil {
+		return client.Answer{}, err
+	}
+	said, err := f.State.Explain(frame)
+	answer := client.Answer{Decision: DescribeDecision(said.Decision), Packet: DescribePacket(p.Connection), Stray: p.stray}
+	if err != nil || said.Rule == "" || said.Rule != rule.Name {
+		return answer, err
+	}
+	answer.Match = rule.Match.String()
+	first := slices.IndexFunc(limits, func(l maps.LimitState) bool { return l.Rule == rule.Name })
+	for _, level := range said.Levels {
+		answer.Levels = append(answer.Levels,
+			describeLevel(limits[first+level.Limit-1], level, len(frame), level.Limit == said.Limit))
+	}
+	return answer, nil
+}
+
+// addCauses looks up the bans, allowances and guards that the answers name.
+func (f Filter) addCauses(source netip.Addr, answers []client.Answer) {
+	var covering []bans.Entry
+	for i := range answers {
+		answer := &answers[i]
+		switch reason := maps.Reason(answer.Reason); {
+		case reason == maps.ReasonGuard:
+			answer.Until = time.Now().Add(f.State.Guarded(answer.Rule))
+		case f.Ledger == nil:
+		case reason == maps.ReasonAllow:
+			if allowance, ok := f.Ledger.AllowanceOf(source); ok {
+				answer.Until = allowance.End
+			}
+		case reason == maps.ReasonBan, reason == maps.ReasonAutoBan:
+			if covering == nil {
+				covering = f.Ledger.Covering(source)
+			}
+			for _, ban := range covering {
+				if decides(ban, answer.Decision) {
+					answer.Bans = append(answer.Bans, f.DescribeBan(ban))
+				}
+			}
+		}
+	}
+}
+
+func decides(ban bans.Entry, d client.Decision) bool {
+	if ban.Auto == nil {
+		return d.Reason == string(maps.ReasonBan)
+	}
+	return d.Reason == string(maps.ReasonAutoBan) && (ban.Auto.Rule == d.Rule || ban.Auto.Scope == policy.ScopeHost)
+}
+
+// admits reports whether a match's lists, if it has any, hold an address.
+func (f Filter) admits(lists []*policy.AddressList, addr netip.Addr) bool {
+	return len(lists) == 0 ||
+		slices.ContainsFunc(lists, func(list *policy.AddressList) bool { return f.set(list).Contains(addr) })
+}
+
+func (f Filter) set(list *policy.AddressList) *addrset.Set {
+	return f.Lists.Sets()[slices.Index(f.Policy.Lists, list)]
+}
+
+// DescribeDecision returns a decision as the API shows it.
+func DescribeDecision(d maps.Decision) client.Decision {
+	return client.Decision{Verdict: string(d.Verdict), Reason: string(d.Reason), Rule: d.Rule, Limit: d.Limit}
+}
+
+// DescribePacket returns an inbound packet as the API shows it.
+func DescribePacket(c maps.Connection) client.Packet {
+	if !c.Protocol.HasPorts() { // the datapath keeps an echo's id there
+		c.Remote, c.Local = netip.AddrPortFrom(c.Remote.Addr(), 0), netip.AddrPortFrom(c.Local.Addr(), 0)
+	}
+	return client.Packet{Protocol: c.Protocol.String(), Source: c.Remote, Destination: c.Local}
+}

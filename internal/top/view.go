@@ -1,0 +1,158 @@
+package top
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	tea "charm.land/bubbletea/v2"
+	"github.com/charmbracelet/x/ansi"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/plaintext"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+var (
+	plain    = ansi.Style{}
+	bold     = plain.Bold()
+	faint    = plain.Faint()
+	reversed = plain.Reverse(true)
+	green    = plain.ForegroundColor(ansi.Green)
+	red      = plain.ForegroundColor(ansi.Red)
+	yellow   = plain.ForegroundColor(ansi.Yellow)
+)
+
+// A line is cut to the screen, and made plain text, before it gets its style.
+type line struct {
+	style ansi.Style
+	text  string
+}
+
+func (m *model) View() tea.View {
+	lines := m.header()
+	room := max(0, m.height-len(lines)-1)
+	body := m.tables(room)
+	if m.panel != "" {
+		body = m.panelLines()
+		body = body[min(m.scroll, len(body)):]
+	}
+	lines = append(lines, append(body, make([]line, room)...)[:room]...)
+	lines = append(lines[:min(len(lines), max(0, m.height-1))], m.footer())
+
+	rows := make([]string, len(lines))
+	for i, l := range lines {
+		rows[i] = l.style.Styled(ansi.Truncate(plaintext.Line(l.text), m.width, "…"))
+	}
+	view := tea.NewView(strings.Join(rows, "\n"))
+	view.AltScreen = true
+	return view
+}
+
+func (m *model) latest() client.Top { return m.recent[len(m.recent)-1] }
+
+func (m *model) header() []line {
+	now := m.latest()
+	title := line{bold, fmt.Sprintf("xdplimit is %s: %s packets/s, %sbit/s",
+		states[now.State], Number(now.Total.Packets()), Number(8*now.Total.Bytes))}
+	if m.trouble != nil {
+		title = line{yellow, "These figures are old: " + m.trouble.Error()}
+	}
+	graph := func(style ansi.Style, name string, of func(client.Rates) float64) line {
+		values := make([]float64, len(m.totals))
+		for i, total := range m.totals {
+			values[i] = of(total)
+		}
+		label := fmt.Sprintf("%-8s%5s/s ", name, Number(of(now.Total)))
+		return line{style, label + sparkline(values, max(0, m.width-len(label)))}
+	}
+	return []line{
+		title,
+		graph(green, "passed", func(r client.Rates) float64 { return r.Passed }),
+		graph(red, "refused", func(r client.Rates) float64 { return r.Refused }),
+		graph(plain, "no rule", func(r client.Rates) float64 { return r.Unmatched }),
+		{},
+	}
+}
+
+var states = map[client.State]string{
+	client.Enforcing: "enforcing",
+	client.Observing: "observing, and drops nothing",
+	client.Gap:       "NOT FILTERING an interface",
+}
+
+// tables gives the rules up to a third of the room, and the senders the rest.
+func (m *model) tables(room int) []line {
+	senders, rules := m.ranking.Heaviest, m.latest().Rules
+	nameWidth := len("255.255.255.0/24")
+	for _, sender := range senders {
+		nameWidth = max(nameWidth, len(sender.Address.String()))
+	}
+	row := func(style ansi.Style, name string, rates []string, rest string) line {
+		text := fmt.Sprintf("%s %8s %9s %9s %6s  %s",
+			pad(plaintext.Line(name), nameWidth), rates[0], rates[1], rates[2], rates[3], rest)
+		return line{style, pad(text, m.width)}
+	}
+
+	lines := []line{row(bold, "RULE", RateHeader, "")}
+	shown := min(len(rules), max(1, room/3-1))
+	for _, rule := range rules[:shown] {
+		lines = append(lines, row(plain, rule.Rule, RateCells(rule.Rates), ""))
+	}
+	if shown < len(rules) {
+		lines[shown].text = strings.TrimRight(lines[shown].text, " ") + fmt.Sprintf("  (%d more)", len(rules)-shown)
+	}
+
+	kind := "SOURCE"
+	if m.subnets {
+		kind = "SUBNET"
+	}
+	lines = append(lines, line{}, row(bold, kind, RateHeader, "TO, DECIDED BY"))
+	shown = min(len(senders), max(1, room-len(lines)-1))
+	first, others := max(0, m.cursor()+1-shown), m.ranking.Others
+	for i, sender := range senders {
+		if i < first || i >= first+shown {
+			others = others.Plus(1, sender.Rates)
+			continue
+		}
+		style := plain
+		if sender.Refused > 0 {
+			style = red
+		}
+		if i == m.cursor() {
+			style = slices.Concat(style, reversed)
+		}
+		lines = append(lines,
+			row(style, sender.Address.String(), RateCells(sender.Rates), Service(sender.Packet)+" "+Decider(sender.Decision)))
+	}
+	return append(lines, row(faint, "all others", RateCells(others), ""))
+}
+
+func pad(text string, width int) string {
+	if ansi.StringWidth(strings.TrimRight(text, " ")) > width {
+		return ansi.Truncate(text, width, "…")
+	}
+	return ansi.Truncate(text+strings.Repeat(" ", width), width, "")
+}
+
+func (m *model) panelLines() (lines []line) {
+	for text := range strings.SplitSeq(strings.TrimSpace(m.panel), "\n") {
+		for piece := range strings.SplitSeq(ansi.Wrap(plaintext.Line(text), m.width, ""), "\n") {
+			lines = append(lines, line{plain, piece})
+		}
+	}
+	return lines
+}
+
+func (m *model) footer() line {
+	switch {
+	case m.banning.Prefix().IsValid():
+		return line{yellow, fmt.Sprintf("Ban %s for %s, open connections too? y/n",
+			m.banning, policy.FormatDuration(client.DefaultTerm))}
+	case m.notice != "":
+		return line{yellow, m.notice}
+	case m.panel != "":
+		return line{faint, "↑↓ scroll   any other key: back"}
+	}
+	return line{faint, "↑↓ select   e explain   b ban   tab sources/subnets   q quit"}
+}
