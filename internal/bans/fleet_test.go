@@ -59,6 +59,7 @@ func TestARestoredBanNeverPassesForANewOne(t *testing.T) {
 
 				old.Lifted, old.Start, old.End = lifted, r.wall.Add(-20*time.Minute), r.wall.Add(-10*time.Minute)
 				r.adopt(1, old)
+				r.idle(2 * time.Second)
 				r.wantFree(flooder)
 			})
 		}

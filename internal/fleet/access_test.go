@@ -48,6 +48,14 @@ func writeCertificate(t *testing.T, dir string) {
 	})
 }
 
+// withTLS returns the settings of a server that speaks only TLS, with the certificate in dir.
+func withTLS(dir string, more ...string) []string {
+	return append([]string{
+		"port 0", "tls-port PORT", "tls-replication yes",
+		"tls-cert-file " + dir + "/cert.pem", "tls-key-file " + dir + "/key.pem", "tls-ca-cert-file " + dir + "/cert.pem",
+	}, more...)
+}
+
 // wantProblem waits for a node to be degraded for a reason, and checks that it shows no password.
 func wantProblem(s *sim, reason string) {
 	s.tb.Helper()
@@ -64,8 +72,7 @@ func TestTLSAndAnACLUser(t *testing.T) {
 	dir := t.TempDir()
 	writeCertificate(t, dir)
 	writeFiles(t, dir, map[string]string{"right": "\ufeffhunter2\r\n", "wrong": "hunter3\n"})
-	server := testredis.Start(t, nil, "port 0", "tls-port PORT", documentedUser,
-		"tls-cert-file "+dir+"/cert.pem", "tls-key-file "+dir+"/key.pem", "tls-ca-cert-file "+dir+"/cert.pem")
+	server := testredis.Start(t, nil, withTLS(dir, documentedUser)...)
 	node := func(keys string) *sim {
 		s := newSim(t, readSettings(t, dir, fmt.Sprintf(
 			`redis: "rediss://edge@%s/3", sync: 100ms, cert_file: cert.pem, key_file: key.pem, %s`, server.Address, keys)))
@@ -111,14 +118,16 @@ func TestAFailoverLosesNoBanAndNoUnban(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	writeFiles(t, dir, map[string]string{"redis.pass": "hunter2", "sentinel.pass": "hunter4"})
-	master := testredis.Start(t, nil, documentedUser, "user copy on >copy +@all")
-	replica := testredis.Start(t, nil, documentedUser, "masteruser copy", "masterauth copy",
-		fmt.Sprintf("replicaof %s %d", master.Address.Addr(), master.Address.Port()))
+	writeCertificate(t, dir)
+	master := testredis.Start(t, nil, withTLS(dir, documentedUser, "user copy on >copy +@all")...)
+	replica := testredis.Start(t, nil, withTLS(dir, documentedUser, "masteruser copy", "masterauth copy",
+		fmt.Sprintf("replicaof %s %d", master.Address.Addr(), master.Address.Port()))...)
 	testredis.Await(t, "replication", func() bool { return replica.Info("master_link_status") == "up" })
-	sentinel := testredis.StartSentinel(t, master, "requirepass hunter4")
+	sentinel := testredis.StartSentinel(t, master, withTLS(dir, "requirepass hunter4")...)
 	absent := testredis.New(t, nil)
 	access := readSettings(t, dir, fmt.Sprintf(
-		`redis: ["redis://edge@%s", "redis://edge@%s"], password_file: redis.pass, `+
+		`redis: ["rediss://edge@%s", "rediss://edge@%s"], password_file: redis.pass, `+
+			`ca_file: cert.pem, cert_file: cert.pem, key_file: key.pem, `+
 			`sentinel: {master: %s, password_file: sentinel.pass}`, absent.Address, sentinel.Address, testredis.MasterName))
 	a, b := newSim(t, access).join(), newSim(t, access).join()
 	a.ban(0, source(1))

@@ -51,13 +51,13 @@ var (
 // A host is a real agent with clients of its own, which have the same addresses on every host.
 type host struct {
 	*testagent.Host
-	tb      testing.TB
-	pair    *netlab.Pair
-	agent   *testagent.Agent
-	head    string // of the policy
-	skew    time.Duration
-	sockets map[netip.Addr]*net.IPConn
-	sent    uint16
+	tb    testing.TB
+	pair  *netlab.Pair
+	agent *testagent.Agent
+	head  string // of the policy
+	skew  time.Duration
+	raw   *net.IPConn // of the clients; it takes whole IP packets
+	sent  uint16
 }
 
 // newFleet returns a server that is not yet running, and a host for each skew of the wall clock, not yet started.
@@ -73,7 +73,12 @@ func newFleet(tb testing.TB, rules string, skews ...time.Duration) (*testredis.S
 			return netlab.End{Namespace: namespace, Interface: fmt.Sprint("lab-hub", i), Addresses: []netip.Prefix{address}}
 		}
 		must(tb, netlab.Connect(end(hub, 1), end(pair.Server, 2)))
-		h := &host{Host: testagent.New(tb, pair.Server), tb: tb, pair: pair, sockets: map[netip.Addr]*net.IPConn{}}
+		h := &host{Host: testagent.New(tb, pair.Server), tb: tb, pair: pair}
+		must(tb, pair.Client.Do(func() (err error) {
+			h.raw, err = net.ListenIP("ip4:255", nil)
+			return err
+		}))
+		tb.Cleanup(func() { h.raw.Close() })
 		h.Executable = testagent.ChaosBinary(tb)
 		h.head = fmt.Sprintf("interfaces: %s\ncapacity: {sources: 4096, flows: 65536, bans: 4096}\n"+
 			"fleet: {redis: \"redis://198.51.100.%d:%d\", name: edge}\n", netlab.ServerInterface, 4*i+1, server.Address.Port())
@@ -120,18 +125,10 @@ func awaitDegraded(hosts ...*host) {
 
 // syn asks for a new connection, to a port where nothing listens.
 func (h *host) syn(from netip.Addr, port uint16) {
-	if h.sockets[from] == nil {
-		must(h.tb, h.pair.Client.Do(func() (err error) {
-			h.sockets[from], err = net.ListenIP("ip4:tcp", &net.IPAddr{IP: from.AsSlice()})
-			return err
-		}))
-		h.tb.Cleanup(func() { h.sockets[from].Close() })
-	}
 	h.sent++
 	to := netip.AddrPortFrom(netlab.IPv4.Server, port)
 	frame := testframe.TCP(netip.AddrPortFrom(from, max(1, h.sent)), to, testframe.SYN).Frame()
-	_, err := h.sockets[from].WriteToIP(
-		frame[testframe.EthernetHeader+testframe.IPv4Header:], &net.IPAddr{IP: to.Addr().AsSlice()})
+	_, err := h.raw.WriteToIP(frame[testframe.EthernetHeader:], &net.IPAddr{IP: to.Addr().AsSlice()})
 	must(h.tb, err)
 }
 

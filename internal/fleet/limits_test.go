@@ -133,6 +133,30 @@ func TestARestartChargesNothingTwiceAndUnbanClearsTheAccount(t *testing.T) {
 	}
 }
 
+func TestOnlyHeavySourcesReachRedis(t *testing.T) {
+	t.Parallel()
+	server, hosts := newFleet(t, twentyADay, 0)
+	server.Start()
+	h := hosts[0]
+	h.start()
+	awaitJoined(h)
+	for n := range 2000 {
+		h.syn(source(n).Prefix.Addr(), 80)
+	}
+	h.Await("the forged SYNs", func() bool { return h.Packets("daily", "pass") > 1000 })
+	for range 500 {
+		h.syn(alice, 80)
+	}
+	var keys []string
+	h.Await("a settlement", func() bool {
+		keys = server.Client.Keys(t.Context(), "xdplimit:edge:limit:*").Val()
+		return len(keys) > 0
+	})
+	if accounts := server.Client.ZCard(t.Context(), keys[0]).Val(); accounts != 1 {
+		t.Errorf("Redis holds %d accounts, want the flooder's alone", accounts)
+	}
+}
+
 func TestEachNodeHasTheWholeLimitWhileRedisIsFrozen(t *testing.T) {
 	t.Parallel()
 	server, hosts := joinedFleet(t, twentyADay+`

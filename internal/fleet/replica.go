@@ -110,6 +110,8 @@ func (r *Replica) Lift(pick func(store.FleetBan) bool) (lifted int, err error) {
 			lifted++
 		}
 		r.propose(record{FleetBanID: id, Lifted: true, Start: now}, offset)
+		r.unapplied[id] = struct{}{} // in case the caller has dated it otherwise, and left it in force
+		signal(r.changed)
 	}
 	return lifted, r.save()
 }

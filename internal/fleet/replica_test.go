@@ -68,7 +68,6 @@ func commandInOrder(s *sim, id recordID, action int, banned bool) bool {
 	}
 	lifted, err := s.Lift(func(r record) bool { return r.FleetBanID == id })
 	must(s.tb, err)
-	s.ReapplyAll()
 	return banned && lifted == 0
 }
 

@@ -171,8 +171,6 @@ func (s *sim) ban(length time.Duration, ids ...recordID) {
 func (s *sim) unban(id recordID) {
 	_, err := s.Lift(func(r record) bool { return r.FleetBanID == id })
 	must(s.tb, err)
-	s.Reapply([]record{{FleetBanID: id}})
-	signal(s.changed)
 }
 
 func (s *sim) bannedSince(id recordID) (since time.Time, banned bool) {
