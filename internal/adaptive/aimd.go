@@ -7,12 +7,12 @@ const (
 
 	// A signal lags, so each of the first cuts gets some readings to show its effect, unless the load is severe.
 	patientCuts  = 2
-	readingsACut = 4
+	readingsACut = 3
 	severeLoad   = 3
 
 	// From one reading to the next: two factors, and a share of the target.
-	falling, plunging = 0.98, 0.9
-	rise              = 0.03
+	falling, plunging = 0.98, 0.7
+	rise              = 0.02
 
 	largestStep  = 0.05  // of the configured rates
 	smallestStep = 0.005 // of the present ones
@@ -48,7 +48,7 @@ func (c *aimd) cut(load, scale float64) float64 {
 		return scale
 	}
 	if c.cuts++; c.cuts == 1 {
-		c.knee = 0.9 * scale
+		c.knee = 0.95 * scale
 	}
 	c.wait = readingsACut
 	if c.cuts > patientCuts {

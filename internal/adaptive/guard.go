@@ -35,8 +35,9 @@ func (g *Governor) EndGuards() error {
 // writeGuard gives the kernel the longer of a rule's two guards, so that neither cuts the other short.
 func (g *Governor) writeGuard(name string) error {
 	var term time.Duration
-	if rule := find(g.rules, name); rule != nil && rule.stance.guard == client.GuardClosed {
-		term = Lease
+	rule := find(g.rules, name)
+	if rule != nil && rule.stance.guard == client.GuardClosed && g.policy.Mode == policy.Enforce {
+		term = Lease // in observe mode it could outlast the change to enforce
 	}
 	if slices.Contains(g.guard.Rules, name) {
 		term = max(term, time.Until(g.guard.Until))
