@@ -60,7 +60,11 @@ static __always_inline __u32 tag_owner(__u64 tag)
 // A tag's sets follow from the tag alone, so a table can be resized without its keys.
 static __always_inline struct set *table_set(struct table t, __u32 hash)
 {
-	return (struct set *)t.slots + opaque((__u64)hash * t.sets >> 32);
+	__u64 scaled = hash;
+
+	// Older verifiers keep the bounds of a product only if its second operand is the constant.
+	asm("%0 *= %1" : "+r"(scaled) : "r"(t.sets));
+	return (struct set *)t.slots + opaque(scaled >> 32);
 }
 
 static __always_inline struct set *first_set(struct table t, __u64 tag)
@@ -98,7 +102,7 @@ static __always_inline struct slot *set_candidate(struct set *set, __u64 tag)
 	__u64 high = opaque(is_less(tag_distance(&set->ways[2], tag), GENERATION + 1) | last);
 	__u64 low = is_less(tag_distance(&set->ways[1], tag), GENERATION + 1) | last;
 
-	return &set->ways[2 * high + low];
+	return &set->ways[opaque(2 * high + low) % TABLE_WAYS];
 }
 
 // Returns the tag's slot, or NULL.
