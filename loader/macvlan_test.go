@@ -1,7 +1,3 @@
-// The guests do not load macvlan. They test the same with VLANs.
-
-//go:build !guest
-
 package loader
 
 import (

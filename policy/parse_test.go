@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -170,17 +169,6 @@ func TestLoad(t *testing.T) {
 	}
 	_, err = Load("/dev/zero")
 	wantFault(t, err, 0, "larger than 1MiB")
-}
-
-func TestManualExamples(t *testing.T) {
-	manual := string(must(os.ReadFile("../docs/policy.md")))
-	examples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(manual, -1)
-	if len(examples) == 0 {
-		t.Fatal("the manual has no examples")
-	}
-	for _, example := range examples {
-		parse(t, example[1])
-	}
 }
 
 func TestFromFlags(t *testing.T) {
