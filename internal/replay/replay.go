@@ -108,9 +108,9 @@ func (r *replayer) replay(reader *capture.Reader) (*Report, error) {
 		return nil, err
 	}
 	report := r.tally.report(reader.Summary())
-	report.Warn(health.SourceEvictions, "sources pushed out of a full table: a larger `capacity: {sources: N}` holds them")
-	report.Warn(health.FlowEvictions, "flows pushed out of a full table: a larger `capacity: {flows: N}` holds them")
-	report.Warn(health.AutoBansWithoutRoom, "bans that had no room: a larger `capacity: {bans: N}` holds them")
+	report.Warn(health.SourceEvictions, "Sources pushed out of a full table", "Raise `sources` in `capacity` to hold them")
+	report.Warn(health.FlowEvictions, "Flows pushed out of a full table", "Raise `flows` in `capacity` to hold them")
+	report.Warn(health.AutoBansWithoutRoom, "Bans that found no room", "Raise `bans` in `capacity` to hold them")
 	return report, nil
 }
 
@@ -134,7 +134,7 @@ func (r *replayer) receive(p *capture.Packet) error {
 	return nil
 }
 
-// egressBytes is within the one page that a test run of a tc program takes. That program goes by the IP header's length.
+// egressBytes is within the one page that a test run of a tc program takes. The program goes by the IP header's length.
 const egressBytes = 2048
 
 func (r *replayer) send(p *capture.Packet) error {

@@ -113,10 +113,11 @@ func TestPacketsAreChargedAtTheirLengthOnTheWire(t *testing.T) {
 		c = append(c, slices.Repeat(tc.Capture{{Data: head, Length: length}}, 5)...)
 		c = append(c, tc.Record{Data: segment.Reversed().Frame(), Length: length})
 	}
-	expect(t, run(t, `rules:
+	report := run(t, `rules:
   - {name: cut, match: {ports: 1}, limits: [{bytes: 1kB/d, burst: 3100}]}
   - {name: offloaded, match: {ports: 2}, limits: [{bytes: 1kB/d, burst: 61kB}]}
-  - {name: huge, match: {ports: 3}, limits: [{bytes: 1kB/d, burst: 401kB}]}`, c.Pcap()), 3, Counts{Passed: 6, Dropped: 9})
+  - {name: huge, match: {ports: 3}, limits: [{bytes: 1kB/d, burst: 401kB}]}`, c.Pcap())
+	expect(t, report, 3, Counts{Passed: 6, Dropped: 9})
 }
 
 func TestEveryBanIsReportedOnce(t *testing.T) {

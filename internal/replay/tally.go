@@ -41,7 +41,8 @@ type sourceTally struct {
 func newTally(p *policy.Policy) *tally {
 	t := &tally{byName: map[string]*ruleTally{}}
 	for _, rule := range append(slices.Clone(p.Rules), policy.Rule{}) {
-		r := &ruleTally{name: cmp.Or(rule.Name, policy.NoRule), sources: heavy.New[netip.Prefix, sourceTally](followedSources)}
+		r := &ruleTally{name: cmp.Or(rule.Name, policy.NoRule)}
+		r.sources = heavy.New[netip.Prefix, sourceTally](followedSources)
 		t.rules, t.byName[rule.Name] = append(t.rules, r), r
 	}
 	return t

@@ -69,7 +69,7 @@ func TestGivenHostsOverruleTheCapturesMarks(t *testing.T) {
 	must(t, err)
 	_, s := readAll(t, pcapng(t, sample(), true), Options{Hosts: set})
 	if s.Outgoing != 2 || s.HostsBasis != Given || s.Hosts[0] != "198.51.100.0/24" ||
-		len(s.Warnings) != 1 || !strings.Contains(s.Warnings[0], "3 packets neither from nor to") {
+		len(s.Warnings) != 1 || !strings.Contains(s.Warnings[0], "neither from nor to the host: 3.") {
 		t.Errorf("%+v", s)
 	}
 }

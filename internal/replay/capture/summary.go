@@ -34,12 +34,12 @@ func (r *Reader) Summary() Summary {
 	if r.end != nil && !errors.Is(r.end, io.EOF) {
 		s.Incomplete = r.end.Error()
 	}
-	s.Warn(r.headless, "packets cut inside their headers, whose verdicts mean little: capture with `-s 128` or more")
-	s.Warn(r.merged, "incoming frames over 1,522 bytes, each counted as one packet: "+
-		"if offloading merged them, a limit on packets will see more")
-	s.Warn(r.local, "packets from the host to itself, judged as incoming: a filter on another interface never sees them")
-	s.Warn(r.unhosted, "packets neither from nor to a given host, judged as incoming: add a --host if one is missing")
-	s.Warn(r.clock.stepsBack, "timestamps that step back by over a second: the clock went on from where it was")
+	s.Warn(r.headless, "Packets cut inside their headers", "Their verdicts mean little: capture with `-s 128` or more")
+	s.Warn(r.merged, "Incoming frames over 1,522 bytes",
+		"Each counts as one packet; if offloading merged them, a limit on packets will see more")
+	s.Warn(r.local, "Packets from the host to itself", "They count as incoming, but never cross a network interface")
+	s.Warn(r.unhosted, "Packets neither from nor to the host", "They count as incoming: add a --host if one is missing")
+	s.Warn(r.clock.stepsBack, "Steps back in time of over a second", "The clock went on from where it was")
 	if len(r.hosts.inferred) == maxHosts {
 		s.Warnings = append(s.Warnings, "The host has too many addresses to infer: give its prefixes with --host.")
 	}
@@ -47,9 +47,9 @@ func (r *Reader) Summary() Summary {
 }
 
 // Warn adds a warning about things that were counted, if there were any.
-func (s *Summary) Warn(count uint64, things string) {
+func (s *Summary) Warn(count uint64, things, advice string) {
 	if count > 0 {
-		s.Warnings = append(s.Warnings, fmt.Sprintf("Found %d %s.", count, things))
+		s.Warnings = append(s.Warnings, fmt.Sprintf("%s: %d. %s.", things, count, advice))
 	}
 }
 
@@ -63,7 +63,7 @@ func printable(t time.Time) time.Time {
 
 // Describe says in a few sentences what was read, and who was taken for the host.
 func (s *Summary) Describe() []string {
-	read := fmt.Sprintf("Read %d packets", s.Packets)
+	read := fmt.Sprintf("Packets read: %d", s.Packets)
 	if !s.Start.IsZero() {
 		read += fmt.Sprintf(", from %s to %s UTC", s.Start.Format(time.DateTime), s.End.Format(time.DateTime))
 	}

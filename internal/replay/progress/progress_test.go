@@ -41,7 +41,10 @@ func readHalf(t *testing.T, size int64, screen io.Writer) {
 }
 
 func TestATerminalGetsABarThatIsErased(t *testing.T) {
-	for size, want := range map[int64]string{2e6: "[###############               ]  50%  1.0 of 2.0 MB", 0: "1.0 MB read"} {
+	for size, want := range map[int64]string{
+		2e6: "[###############               ]  50%  1.0 of 2.0 MB",
+		0:   "1.0 MB read",
+	} {
 		screen, shown := openTerminal(t)
 		readHalf(t, size, screen)
 		fmt.Fprint(screen, "$")

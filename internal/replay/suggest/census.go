@@ -65,7 +65,9 @@ func (c *census) add(p *capture.Packet) {
 	}
 }
 
-func clientOf(p *capture.Packet) client { return client{port{p.Protocol, p.DestinationPort}, p.Sender()} }
+func clientOf(p *capture.Packet) client {
+	return client{port{p.Protocol, p.DestinationPort}, p.Sender()}
+}
 
 // beganInbound notes the direction of a flow that is new, and returns that of its first packet.
 func (c *census) beganInbound(p *capture.Packet) bool {

@@ -41,7 +41,7 @@ func (d *demand) attempt(now time.Duration) {
 	}
 }
 
-// burstAt returns a burst under which a bucket of that rate, which is slowestRate or more, refuses none of the attempts.
+// burstAt returns a burst under which a bucket of that rate, which is slowestRate or more, refuses no attempt.
 func (d *demand) burstAt(perSecond float64) uint64 {
 	step := min(math.Ilogb(perSecond/slowestRate), rateSteps-1)
 	return uint64(math.Ceil(float64(d.peaks[step])))

@@ -73,7 +73,7 @@ func From(input io.Reader, hosts *netipx.IPSet) (*Suggestion, error) {
 	})
 	if extra := len(s.Services) - policy.MaxRules; extra > 0 {
 		s.Services = s.Services[:policy.MaxRules]
-		s.Warn(uint64(extra), "more ports than a policy has rules: the least used are left without a limit")
+		s.Warn(uint64(extra), "Ports left without a limit", "They are the least used, and a policy holds no more rules")
 	}
 	if c.clients.Forgot() {
 		s.Warnings = append(s.Warnings, "There were too many sources to follow, so light ones were forgotten: "+
