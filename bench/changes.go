@@ -112,7 +112,7 @@ func (b *bench) reloads(l *lab) error {
 	}
 	b.table.add(row{
 		what: "reload of the full policy, lists unchanged", ours: milliseconds(median(took)), target: atMost(200),
-		note: fmt.Sprintf("at worst %s; starting and banning took %s", milliseconds(slices.Max(took)), milliseconds(l.startUp)),
+		note: fmt.Sprint("at worst ", milliseconds(slices.Max(took))),
 	})
 	return nil
 }

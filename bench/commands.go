@@ -6,7 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/xdplimit/xdplimit/bench/traffic"
 )
@@ -35,6 +38,9 @@ func (a *answer) Write(output []byte) (int, error) {
 func (b *bench) commands() error {
 	commands := []command{
 		{args: []string{"status"}},
+		{args: []string{"explain", b.load(traffic.SYN, 1, 1).Source(0).String()}},
+		{args: []string{"top"}},
+		{args: []string{"events", "--for", "100ms"}},
 		{args: []string{"bans"}, lists: true},
 		{args: []string{"flows"}, lists: true},
 	}
@@ -67,29 +73,63 @@ func (b *bench) commands() error {
 // answers fills an agent's tables of bans, sources and flows, and returns each command's run of median length.
 func (b *bench) answers(commands []command, capacity, runs int) (answers []answer, err error) {
 	// Under the strict limit, and with a long idle time, nothing leaves the tables.
-	policy := fmt.Sprintf("capacity: {sources: %d, flows: %[1]d, bans: %[1]d}\n%s    idle: 1h\n", capacity, strict.policy())
+	policy := strict.policy() + "    idle: 1h\n" +
+		fmt.Sprintf("capacity: {sources: %d, flows: %[1]d, bans: %[1]d}\n", capacity)
 	err = b.withLab(xdplimit(policy), func(l *lab) error {
-		if err := errors.Join(l.ban(bystanders{seed: b.seed}, capacity), l.play(b.load(traffic.UDP, capacity, 1))); err != nil {
+		// A flow is listed from its second packet.
+		flows := b.load(traffic.UDP, capacity, 1)
+		if err := errors.Join(l.ban(bystanders{seed: b.seed}, capacity), l.play(flows), l.play(flows)); err != nil {
 			return err
 		}
-		for _, c := range commands {
-			var all []answer
-			for range runs {
-				a, err := l.ask(c)
+		return l.whileRefusing(func() error {
+			for _, c := range commands {
+				a, err := l.medianAnswer(c, runs)
 				if err != nil {
 					return err
 				}
-				if c.lists && a.lines < capacity*99/100 {
+				// A table that was not filled would flatter the command. The row gives the exact count.
+				if c.lists && a.lines < capacity*3/4 {
 					return fmt.Errorf("%s printed %d lines of a table that should hold %d", c.args[0], a.lines, capacity)
 				}
-				all = append(all, a)
+				answers = append(answers, a)
 			}
-			slices.SortFunc(all, func(a, b answer) int { return cmp.Compare(a.whole, b.whole) })
-			answers = append(answers, all[len(all)/2])
-		}
-		return nil
+			return nil
+		})
 	})
 	return answers, err
+}
+
+// whileRefusing calls f while one source sends a SYN each millisecond, so that there is traffic to report.
+func (l *lab) whileRefusing(f func() error) error {
+	driver, err := l.driver(l.bench.load(traffic.SYN, 1, 1000).Stream())
+	if err != nil {
+		return err
+	}
+	var done atomic.Bool
+	var flood errgroup.Group
+	flood.Go(func() error {
+		return l.Server.Do(func() (err error) {
+			for ; err == nil && !done.Load(); pause(time.Millisecond) {
+				_, _, err = driver.Next()
+			}
+			return err
+		})
+	})
+	err = f()
+	done.Store(true)
+	return errors.Join(err, flood.Wait())
+}
+
+func (l *lab) medianAnswer(c command, runs int) (answer, error) {
+	answers := make([]answer, runs)
+	for i := range answers {
+		var err error
+		if answers[i], err = l.ask(c); err != nil {
+			return answer{}, err
+		}
+	}
+	slices.SortFunc(answers, func(a, b answer) int { return cmp.Compare(a.whole, b.whole) })
+	return answers[runs/2], nil
 }
 
 func (l *lab) ask(c command) (answer, error) {

@@ -146,8 +146,8 @@ func (s *siege) visit() error {
 	return err
 }
 
-// pace calls f at an interval for a length of time, in the client's namespace and on the n-th core. It catches up after a
-// delay.
+// pace calls f at an interval for a length of time, in the client's namespace and on the n-th core. It catches up
+// after a delay.
 func (l *lab) pace(n int, interval, length time.Duration, f func() error) error {
 	return traffic.OnCore(l.Client, l.bench.cores[n], func() error {
 		end := time.Now().Add(length)

@@ -70,7 +70,7 @@ func (b *bench) memory(labs []*lab) error {
 	}
 	b.table.add(row{
 		what: "the agent's resident memory", ours: megabytes(status.VmRSS), target: atMost(40),
-		note: fmt.Sprintf("%s of it anonymous; at most %s while starting", megabytes(status.RssAnon), megabytes(status.VmHWM)),
+		note: fmt.Sprintf("%s of it anonymous; its peak was %s", megabytes(status.RssAnon), megabytes(status.VmHWM)),
 	})
 	return nil
 }

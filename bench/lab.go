@@ -46,7 +46,7 @@ func (b *bench) withLabs(filters []filter, use func([]*lab) error) error {
 	var labs []*lab
 	for _, f := range filters {
 		l := &lab{bench: b, filter: f.name}
-		defer l.close()
+		defer l.cleanUp()
 		if err := errors.Join(b.ctx.Err(), l.build()); err != nil {
 			return err
 		}
@@ -73,7 +73,7 @@ func (l *lab) build() (err error) {
 	if l.Pair, err = netlab.NewPair(); err != nil {
 		return err
 	}
-	l.onClose(func() { l.Pair.Close() })
+	l.onClose(func() { l.Close() })
 	if l.link, err = l.Server.Netlink.LinkByName(netlab.ServerInterface); err != nil {
 		return fmt.Errorf("find the server's interface: %w", err)
 	}
@@ -85,9 +85,9 @@ func (l *lab) build() (err error) {
 
 func (l *lab) onClose(cleanUp func()) { l.cleanUps = append(l.cleanUps, cleanUp) }
 
-func (l *lab) close() {
-	for _, cleanUp := range slices.Backward(l.cleanUps) {
-		cleanUp()
+func (l *lab) cleanUp() {
+	for _, undo := range slices.Backward(l.cleanUps) {
+		undo()
 	}
 }
 

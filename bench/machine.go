@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -41,7 +42,7 @@ func (b *bench) describeMachine() (string, error) {
 		"Processor: " + processor,
 		"Caches, from the nearest: " + cacheSizes(b.cores[0]),
 		fmt.Sprintf("Memory: %.0f GiB", float64(*memory.MemTotalBytes)/(1<<30)),
-		fmt.Sprintf("Kernel: Linux %s, %s", unix.ByteSliceToString(system.Release[:]), unix.ByteSliceToString(system.Machine[:])),
+		"Kernel: Linux " + unix.ByteSliceToString(system.Release[:]) + ", " + runtime.GOARCH,
 		"Program: " + strings.TrimSpace(string(version)),
 		english.Sprintf("Run: %s, %s of %d packets, from a load average of %.1f",
 			time.Now().Format(time.DateOnly), count(b.rounds, "round"), b.packets, load.Load1),

@@ -62,7 +62,7 @@ func main() {
 	pflag.StringSliceVar(&o.sections, "only", names, "the `sections` to measure")
 	pflag.StringVar(&o.match, "load", "", "time only the loads whose name has this `text`")
 	pflag.Uint64Var(&o.seed, "seed", 0, "picks the sources of the standard loads")
-	pflag.Uint64Var(&o.freshSeed, "fresh-seed", rand.Uint64N(1e6), "picks the sources of the untuned loads; new on each run")
+	pflag.Uint64Var(&o.freshSeed, "fresh-seed", rand.Uint64N(1e6), "picks the sources of the untuned loads")
 	pflag.IntVar(&o.rounds, "rounds", 5, "timed rounds for each figure")
 	pflag.IntVar(&o.packets, "packets", 300_000, "packets in a round")
 	pflag.StringVar(&o.page, "write", "", "put the results into this `page`, and a chart beside it")

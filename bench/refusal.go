@@ -91,8 +91,9 @@ func (b *bench) netfilterCosts(load traffic.Load, peers []filter) (costs []float
 		var refusers []*refuser
 		for _, l := range labs {
 			// GRO merges no SYNs, and would only add to the floor and its noise.
+			errGRO := l.Server.SetFeatures(netlab.ServerInterface, map[string]bool{"rx-gro": false})
 			sender, err := l.sender(frames)
-			if err := errors.Join(err, l.Server.SetFeatures(netlab.ServerInterface, map[string]bool{"rx-gro": false})); err != nil {
+			if err := errors.Join(errGRO, err); err != nil {
 				return err
 			}
 			r := &refuser{lab: l, sender: sender, best: math.Inf(1)}
@@ -103,10 +104,9 @@ func (b *bench) netfilterCosts(load traffic.Load, peers []filter) (costs []float
 			}
 			refusers = append(refusers, r)
 		}
-		// A frame takes far longer than a test run's packet, so short rounds suffice, and more of them miss the noise.
-		for range 3 * b.rounds {
+		for range b.rounds {
 			for _, r := range refusers {
-				if err := errors.Join(b.ctx.Err(), r.round(b.packets/10)); err != nil {
+				if err := errors.Join(b.ctx.Err(), r.round(b.packets/3)); err != nil {
 					return err
 				}
 			}
@@ -128,7 +128,7 @@ type refuser struct {
 }
 
 func (r *refuser) spendBursts(load traffic.Load) error {
-	_, admitted, err := r.send(load.Len())
+	admitted, err := r.admitted(func() error { return errorOf(r.sender.Send(load.Len())) })
 	// The bounds leave room for a lost frame, and for a peer that rounds its burst up.
 	if err == nil && (admitted < load.Sources*strict.burst*9/10 || admitted > load.Sources*(strict.burst+1)) {
 		return fmt.Errorf("%s admitted %d packets from %s", r.lab.filter, admitted, count(load.Sources, "source"))
@@ -137,23 +137,30 @@ func (r *refuser) spendBursts(load traffic.Load) error {
 }
 
 func (r *refuser) round(packets int) error {
-	nanoseconds, admitted, err := r.send(packets)
+	// A frame takes far longer than a test run's packet. Short stretches are the likelier to run undisturbed.
+	const stretch = 1000
+	admitted, err := r.admitted(func() error {
+		for sent := 0; sent < packets; sent += stretch {
+			elapsed, err := r.sender.Send(stretch)
+			if err != nil {
+				return err
+			}
+			r.best = min(r.best, float64(elapsed)/stretch)
+		}
+		return nil
+	})
 	if err == nil && admitted > packets/100 {
 		return fmt.Errorf("%s admitted %d of %d packets that it should refuse", r.lab.filter, admitted, packets)
 	}
-	r.best = min(r.best, nanoseconds)
 	return err
 }
 
-func (r *refuser) send(packets int) (nanoseconds float64, admitted int, err error) {
+// admitted calls send on one core, and counts the packets that got past the filter meanwhile.
+func (r *refuser) admitted(send func() error) (int, error) {
 	before, errBefore := r.lab.segmentsReceived()
-	err = traffic.OnCore(r.lab.Client, r.lab.bench.cores[0], func() error {
-		elapsed, err := r.sender.Send(packets)
-		nanoseconds = float64(elapsed) / float64(packets)
-		return err
-	})
+	err := traffic.OnCore(r.lab.Client, r.lab.bench.cores[0], send)
 	after, errAfter := r.lab.segmentsReceived()
-	return nanoseconds, after - before, errors.Join(errBefore, err, errAfter)
+	return after - before, errors.Join(errBefore, err, errAfter)
 }
 
 // segmentsReceived counts the packets that have reached the server's TCP, whatever the filter.

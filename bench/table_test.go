@@ -24,10 +24,11 @@ func TestARowSaysWhetherItsTargetIsMet(t *testing.T) {
 		"load|25 ns|100 ns textbook|4.00×|||b 97%, a 3%":           fourTimes,
 		"load|25 ns|100 ns textbook|4.00×|≥ 4×|yes|b 97%, a 3%":    judged(fourTimes, atLeast(4)),
 		"load|25 ns|100 ns textbook|4.00×|≥ 6×|**no**|b 97%, a 3%": judged(fourTimes, atLeast(6)),
-		"|4.90 ms|||≤ 5 ms|yes|":                                   {ours: milliseconds(4900 * time.Microsecond), target: atMost(5)},
-		"|5.00 ms|||≤ 5 ms|**no**|":                                {ours: milliseconds(5001 * time.Microsecond), target: atMost(5)},
-		"|||-2.0%|≤ 3%|yes|":                                       {result: percent(-0.02), target: atMost(3)},
-		"|||NaN%|≤ 3%|**no**|":                                     {result: percent(math.NaN()), target: atMost(3)},
+
+		"|4.90 ms|||≤ 5 ms|yes|":    {ours: milliseconds(4900 * time.Microsecond), target: atMost(5)},
+		"|5.00 ms|||≤ 5 ms|**no**|": {ours: milliseconds(5001 * time.Microsecond), target: atMost(5)},
+		"|||-2.0%|≤ 3%|yes|":        {result: percent(-0.02), target: atMost(3)},
+		"|||NaN%|≤ 3%|**no**|":      {result: percent(math.NaN()), target: atMost(3)},
 	} {
 		if got := strings.Join(r.cells(), "|"); got != want {
 			t.Errorf("got %s, want %s", got, want)

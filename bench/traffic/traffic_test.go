@@ -110,7 +110,8 @@ func decode(t *testing.T, frame []byte) (s sighting) {
 			s.kind = traffic.UDP
 			s.from, s.to = netip.AddrPortFrom(from, uint16(layer.SrcPort)), netip.AddrPortFrom(to, uint16(layer.DstPort))
 		case *layers.TCP:
-			s.kind = map[[2]bool]traffic.Kind{{true, false}: traffic.SYN, {false, true}: traffic.ACK}[[2]bool{layer.SYN, layer.ACK}]
+			kinds := map[[2]bool]traffic.Kind{{true, false}: traffic.SYN, {false, true}: traffic.ACK}
+			s.kind = kinds[[2]bool{layer.SYN, layer.ACK}]
 			s.from, s.to = netip.AddrPortFrom(from, uint16(layer.SrcPort)), netip.AddrPortFrom(to, uint16(layer.DstPort))
 		}
 	}
