@@ -9,6 +9,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
 // Ethernet pads shorter frames to 60 bytes, and a VLAN tag may come on top.
 #define PADDED_FRAME 64
+#define TAGGED_FRAME (ETH_FRAME_LEN + MAX_VLAN_TAGS * sizeof(struct vlan_tag))
 
 // All the headers that anybody has reason to send.
 #define PULLED_BYTES 2048
@@ -79,6 +80,13 @@ __global int xdp_parse_in_full(struct xdp_md *ctx, struct packet *p)
 	return parse_inbound(&c, parse_ethernet(&c, p), p);
 }
 
+// Only a helper knows for sure. But a frame of ordinary size that ends with its IP packet has none worth counting.
+static __always_inline bool may_have_more_buffers(const struct packet *p)
+{
+	return p->claimed_bytes > p->bytes ||
+	       (p->bytes > PADDED_FRAME && (p->claimed_bytes != p->bytes || p->bytes > TAGGED_FRAME));
+}
+
 SEC("xdp.frags")
 int xdplimit_xdp(struct xdp_md *ctx)
 {
@@ -89,8 +97,7 @@ int xdplimit_xdp(struct xdp_md *ctx)
 	if (unlikely(parsed != PARSED_IP))
 		parsed = xdp_parse_in_full(ctx, &p);
 
-	// Only a helper knows of further buffers. A frame that ends with its IP packet has none worth counting.
-	if (unlikely(p.claimed_bytes != p.bytes && (p.claimed_bytes > p.bytes || p.bytes > PADDED_FRAME)))
+	if (unlikely(may_have_more_buffers(&p)))
 		p.bytes = bpf_xdp_get_buff_len(ctx);
 
 	judge(ctx, &p, parsed);

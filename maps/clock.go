@@ -60,7 +60,7 @@ func (c *clock) now() (moment, error) {
 		return moment{t, t}, nil
 	}
 	var reading bpfobj.CClockReading
-	if _, err := c.program.Run(&ebpf.RunOptions{Context: reading, ContextOut: &reading}); err != nil {
+	if err := runRequest(c.program, &reading); err != nil {
 		return moment{}, fmt.Errorf("read the datapath's clock: %w", err)
 	}
 	return moment{reading.Coarse - c.epoch.Coarse, reading.Fine - c.epoch.Fine}, nil

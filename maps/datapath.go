@@ -32,7 +32,7 @@ type Datapath struct {
 	trace  view[bpfobj.CPacketTrace]
 
 	programs  map[variant]*ebpf.Program
-	hooked    bool // a program has been handed out for attaching
+	hooked    map[Hook]*ebpf.Program // those that have been handed out for attaching
 	committed bool
 }
 
@@ -42,7 +42,7 @@ func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error
 	d := &Datapath{
 		state: s, registry: s.registry.Load().succeed(p), object: s.object.Copy(), constants: featuresOf(p),
 		maps: map[string]*ebpf.Map{}, pinNames: map[string]pinName{}, created: map[pinName]*ebpf.Map{},
-		programs: map[variant]*ebpf.Program{},
+		programs: map[variant]*ebpf.Program{}, hooked: map[Hook]*ebpf.Program{},
 	}
 	c := &d.constants
 	c.Seeds, c.CoarseEpoch, c.FineEpoch, c.TickNs = d.registry.Seeds, s.clock.epoch.Coarse, s.clock.epoch.Fine, uint64(s.clock.tick)

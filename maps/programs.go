@@ -27,10 +27,15 @@ var hookVariants = map[Hook]variant{
 
 // Program returns the Datapath's entry for a hook, which it loads on first use and closes with itself.
 func (d *Datapath) Program(hook Hook) (*ebpf.Program, error) {
-	d.hooked = true
-	loaded := d.programs[hookVariants[hook]] != nil
+	if program := d.hooked[hook]; program != nil {
+		return program, nil
+	}
 	program, err := d.load(hookVariants[hook], string(hook))
-	if err == nil && !loaded && d.carried != nil {
+	if err != nil {
+		return nil, err
+	}
+	d.hooked[hook] = program
+	if d.carried != nil {
 		err = d.carrySlots() // loading is slow, and the swap comes next
 	}
 	return program, err
@@ -89,7 +94,7 @@ func ask[Request any](d *Datapath, v variant, requests ...Request) error {
 		return err
 	}
 	for i := range requests {
-		if _, err := program.Run(&ebpf.RunOptions{Context: &requests[i]}); err != nil {
+		if err := runRequest(program, &requests[i]); err != nil {
 			return fmt.Errorf("run %s: %w", v.function, err)
 		}
 	}

@@ -19,8 +19,20 @@ func (d *Datapath) Trace(hook Hook, frame []byte) (Decision, error) {
 	return d.decide(program, frame)
 }
 
+// Send runs an Ethernet frame through the egress program, as if the host had sent it.
+func (d *Datapath) Send(frame []byte) error {
+	program, err := d.Program(Egress)
+	if err != nil {
+		return err
+	}
+	if err := runFrame(program, frame); err != nil {
+		return fmt.Errorf("run a frame through the egress program: %w", err)
+	}
+	return nil
+}
+
 func (d *Datapath) decide(program *ebpf.Program, frame []byte) (Decision, error) {
-	if _, err := program.Run(&ebpf.RunOptions{Data: frame}); err != nil {
+	if err := runFrame(program, frame); err != nil {
 		return Decision{}, fmt.Errorf("run a frame through the datapath: %w", err)
 	}
 	return d.state.registry.Load().decision(d.trace.first().Decision), nil

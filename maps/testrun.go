@@ -1,0 +1,41 @@
+package maps
+
+import (
+	"runtime"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+)
+
+// testRun is the start of the kernel's attributes for BPF_PROG_TEST_RUN, on 64-bit hosts.
+//
+// ebpf.Program.Run masks signals around each run, which adds two thirds to its cost. A replay makes millions.
+type testRun struct {
+	program, result, sizeIn, sizeOut uint32
+	frameIn, frameOut                unsafe.Pointer
+	repeat, duration                 uint32
+	contextSizeIn, contextSizeOut    uint32
+	contextIn, contextOut            unsafe.Pointer
+}
+
+// runFrame runs a packet program once.
+func runFrame(program *ebpf.Program, frame []byte) error {
+	return testRun{sizeIn: uint32(len(frame)), frameIn: unsafe.Pointer(unsafe.SliceData(frame))}.on(program)
+}
+
+// runRequest runs a control program, which may write to the request.
+func runRequest[Request any](program *ebpf.Program, request *Request) error {
+	return testRun{contextSizeIn: sizeOf[Request](), contextIn: unsafe.Pointer(request)}.on(program)
+}
+
+func (run testRun) on(program *ebpf.Program) error {
+	run.program = uint32(program.FD())
+	_, _, errno := unix.Syscall(unix.SYS_BPF, unix.BPF_PROG_TEST_RUN, uintptr(unsafe.Pointer(&run)), unsafe.Sizeof(run))
+	runtime.KeepAlive(program)
+	// The kernel looks for signals only after the run.
+	if errno != 0 && errno != unix.EINTR {
+		return errno
+	}
+	return nil
+}
