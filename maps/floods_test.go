@@ -108,6 +108,25 @@ func TestForgedSourcesEndNoConnectionAndLoseNoReply(t *testing.T) {
 	}
 }
 
+func TestForgedSourcesTakeNoRoomFromTheHostsFlowsInAnOverfullTable(t *testing.T) {
+	r := sharedRig(t, strictPolicy)
+	for range 2 * capacity {
+		r.ask(ipv4.client())
+	}
+	outbound := func() (flows int) {
+		for flow := range r.Flows() {
+			if flow.Outbound {
+				flows++
+			}
+		}
+		return flows
+	}
+	before := outbound()
+	r.between("the host's flows", before, capacity, 2*capacity)
+	r.equal("forged sources passed", r.floodOf(synTo(80, ipv4.forger())).send(capacity), capacity)
+	r.equal("the host's flows afterwards", outbound(), before)
+}
+
 func TestAnswerToAQuestionThatAFloodPushedOutMakesNoReply(t *testing.T) {
 	r := sharedRig(t, strictPolicy)
 	question := func(source netip.Addr) testframe.Packet {
