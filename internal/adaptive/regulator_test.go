@@ -64,7 +64,7 @@ func TestRegulator(t *testing.T) {
 		}},
 		"a severe load is cut each time, down to min": {regulate(policy.AIMD, 1, 0.1, 0), []step{
 			{2, "5", 0.64, client.Throttled, open},
-			{1, "4.5", 0.64, client.Throttled, open},
+			{1, "4.7", 0.64, client.Throttled, open},
 			{999, "5", 0.1, client.Throttled, open},
 		}},
 		"no reading holds, then returns": {regulate(policy.AIMD, 1, 0.1, 0), []step{

@@ -21,7 +21,7 @@ func noisy(random *rand.Rand, value, deviation float64) float64 {
 // queue reports the worst latency in a window of 2 s. A request shows only once it is served, so a backlog adds lag.
 func queue(target, longestWait float64) func(*rand.Rand) plant {
 	type batch struct{ done, latency, size float64 }
-	const work, step, window, scrapeLag = 0.05, 0.1, 2, 0.25
+	const work, hiccup, step, window, scrapeLag = 0.05, 0.005, 0.1, 2, 0.25
 	return func(random *rand.Rand) plant {
 		var now, backlog float64
 		var batches []batch
@@ -45,7 +45,7 @@ func queue(target, longestWait float64) func(*rand.Rand) plant {
 					used += b.size
 				}
 			}
-			return noisy(random, worst, 0.03) / target, used
+			return (noisy(random, worst, 0.03) + hiccup*random.ExpFloat64()) / target, used
 		}
 	}
 }

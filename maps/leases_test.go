@@ -1,0 +1,69 @@
+package maps_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+const leasePolicy = `rules:
+  - {name: bucket, match: {ports: 1}, limits: {packets: 100/s}, ban: {after: 5000}}
+  - {name: ceiling, match: {ports: 2}, limits: {packets: 100/s, per: rule}}
+  - {name: window, match: {ports: 3}, limits: {packets: 100/s, algorithm: sliding-window}}
+  - {name: strict, match: {ports: 4}, limits: {packets: 100/s}, ban: {after: 5}}
+  - {name: open, match: {ports: 5}, action: pass}`
+
+func TestCutHoldsForItsLeaseAndNoLonger(t *testing.T) {
+	for i, rule := range []string{"bucket", "ceiling", "window"} {
+		r := sharedRig(t, leasePolicy)
+		packet := udpTo(uint16(1+i), ipv4.client())
+		passedIn4s := func() (passed int) {
+			for range 40 {
+				r.wait(100 * time.Millisecond)
+				passed += r.passes(20, packet)
+			}
+			return passed
+		}
+		check(t, r.Scale(rule, []float64{0.2}, 4*time.Second+slack))
+		r.between(rule+" at once", r.passes(100, packet), 15, 20)
+		r.between(rule+" under the cut", passedIn4s(), 60, 80)
+		r.wait(2 * time.Second)
+		r.between(rule+" at once, after the lease", r.passes(200, packet), 75, 100)
+		r.between(rule+" after the lease", passedIn4s(), 240, 400) // a window that starts full frees nothing for a second
+	}
+}
+
+func TestRenewedCutRefillsNothingAndEarnsNoBan(t *testing.T) {
+	r := sharedRig(t, leasePolicy)
+	packet := udpTo(4, ipv4.client())
+	check(t, r.Scale("strict", []float64{0.1}, time.Minute))
+	r.equal("under the cut", r.passes(50, packet), 10)
+	for _, factor := range []float64{0.1, 0.05, 0.1} {
+		check(t, r.Scale("strict", []float64{factor}, time.Minute))
+		r.expect(packet, overOwnLimit)
+	}
+	check(t, r.Scale("strict", nil, 0))
+	r.wait(2 * time.Second)
+	r.equal("after the cut", r.passes(100, packet), 100)
+}
+
+func TestGuardSparesOpenConnectionsAndLapses(t *testing.T) {
+	guarded := outcome{maps.Drop, maps.ReasonGuard}
+	sharedRig(t, leasePolicy).eachFamily(func(r rig, f family) {
+		for rule, port := range map[string]uint16{"bucket": 1, "open": 5} {
+			stream, datagrams := r.connect(port, f.client()), udpTo(port, f.client())
+			r.equal(rule+": a flow before the guard", r.passes(1, datagrams), 1)
+			check(r.t, r.Guard(rule, 10*time.Second))
+			r.expect(synTo(port, f.client()), guarded, guarded)
+			r.expect(udpTo(port, f.client()), guarded, guarded)
+			r.equal(rule+": an open TCP connection", r.passes(1, stream.fromPeer(ack)), 1)
+			r.equal(rule+": a known UDP flow", r.passes(1, datagrams), 1)
+			r.expect(synTo(2, f.client()), withinLimits)
+
+			r.wait(10*time.Second + slack)
+			r.equal(rule+": the time left", int(r.Guarded(rule)), 0)
+			r.equal(rule+": after the guard", r.passes(1, synTo(port, f.client())), 1)
+		}
+	})
+}
