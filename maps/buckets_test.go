@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/xdplimit/xdplimit/internal/testframe"
 	"github.com/xdplimit/xdplimit/maps"
 )
 
@@ -161,6 +162,14 @@ func TestJumboFrameIsChargedInFull(t *testing.T) {
 		got := r.counted(func() { r.equal("passed", r.passes(30, udpTo(5000, f.client()).Sized(9000)), 10) })
 		r.equal("bytes counted", got.bytes, 30*9000)
 	})
+}
+
+// The kernel takes a length of zero to mean the rest of the frame.
+func TestJumboFrameThatClaimsNoLengthIsChargedInFull(t *testing.T) {
+	const totalLength = testframe.EthernetHeader + 2
+	r, frame := sharedRig(t, plainPolicy), udpTo(5000, ipv4.client()).Sized(9000).Frame()
+	clear(frame[totalLength:][:2])
+	r.equal("passed", count(30, func(int) bool { return r.deliver(frame) }), 10)
 }
 
 func TestByteLimitsHoldAtAnySpeed(t *testing.T) {
