@@ -129,7 +129,8 @@ func TestStoredBansHoldFromTheFirstPacketOfAColdStart(t *testing.T) {
 		blocked, banned := netlab.IPv4.Clients[0], netlab.IPv4.Clients[1]
 		l.policy("block: %s", blocked)
 		agent := l.Start("--attach", mode)
-		l.Run("ban", "--file", l.WriteFile("bans.txt", forgedList(0, 50_000)+lines(banned)))
+		file := l.WriteFile("bans.txt", forgedList(0, 50_000)+lines(banned))
+		banTakes := timed(func() { l.Run("ban", "--file", file) })
 		agent.Stop(syscall.SIGINT)
 
 		sink := l.newSink(9)
@@ -142,6 +143,12 @@ func TestStoredBansHoldFromTheFirstPacketOfAColdStart(t *testing.T) {
 		}
 		l.connects(blocked, webPort) // so that no datagram waits for ARP
 		rounds := keepUp(l.t, "the rounds", 250*time.Microsecond, round)
+		// Starts that are cut short leave the next one tables that are half filled.
+		for _, share := range []time.Duration{4, 2} {
+			agent = l.Launch("--attach", mode)
+			time.Sleep(banTakes / share)
+			agent.Stop(syscall.SIGKILL)
+		}
 		l.Start("--attach", mode)
 		l.Await("drops by the ban", func() bool { return l.counted("drop", "ban") > 100 })
 		sent := rounds.stop()

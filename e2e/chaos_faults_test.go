@@ -108,8 +108,10 @@ func (c *chaos) killDuringReload() {
 func (c *chaos) killDuringBan() {
 	// Bans follow each other until the agent is gone, so the last acknowledgement comes just before the kill.
 	c.killWithin(10*c.banTakes, func() {
-		for tries := 0; tries < 50 && c.ban(2) == nil; tries++ {
-			continue
+		for range 50 {
+			if c.ban(2) != nil {
+				return
+			}
 		}
 	})
 	c.start()

@@ -1,0 +1,106 @@
+package e2e
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+// edit writes the next edition, which has other rates, another list and another order of rules.
+func (c *chaos) edit() {
+	c.t.Helper()
+	c.edition.number++
+	e := c.edition
+	rules := []string{
+		fmt.Sprintf("{name: flood, match: {protocol: udp, from: %s}, limits: [{packets: %d/d, burst: 10}]}",
+			list(both(flooders)...), 1+e.number%3),
+		fmt.Sprintf("{name: web, match: {protocol: tcp, from: %s}, limits: [{connections: 1/d, burst: 2}], ban: {after: 5}}",
+			list(both(flooders)...)),
+		fmt.Sprintf("{name: fair, match: {from: %s}, limits: [{connections: %d/s}, {concurrent: 5}]}",
+			list(both(fairClients)...), 100_000+e.number),
+		fmt.Sprintf("{name: passing-%d, match: {from: 203.0.113.0/24}, limits: [{packets: 5/s}]}", e.number),
+	}
+	c.random.Shuffle(len(rules), func(i, j int) { rules[i], rules[j] = rules[j], rules[i] })
+	const farFromBans = 10_000_000
+	c.WriteFile("block.txt", forgedList(farFromBans+e.number, 1+c.random.IntN(5000))+lines(both(blockedPeers)...))
+	c.policy("capacity: {sources: %d, flows: %d, bans: %d}\nblock: {file: block.txt}\nrules: [%s, %s, %s, %s]",
+		e.sources, e.flows, e.bans, rules[0], rules[1], rules[2], rules[3])
+}
+
+// resize is edit with other capacities.
+func (c *chaos) resize() {
+	c.t.Helper()
+	c.edition.sources, c.edition.flows = 64<<c.random.IntN(12), 4096<<c.random.IntN(6)
+	c.edition.bans = 50_000 << c.random.IntN(3)
+	c.edit()
+}
+
+func timed(work func()) time.Duration {
+	start := time.Now()
+	work()
+	return time.Since(start)
+}
+
+func (c *chaos) start() {
+	c.t.Helper()
+	c.startTakes = timed(func() { c.agent = c.Start("--attach", c.mode) })
+}
+
+func (c *chaos) reload() {
+	c.t.Helper()
+	c.reloadTakes = timed(func() {
+		_, err := c.Client.Reload(c.t.Context(), client.ReloadRequest{})
+		must(c.t, err)
+	})
+}
+
+const banTerm = 365 * 24 * time.Hour
+
+// ban bans addresses that were never tried before. If the agent acknowledges that, they are held to it.
+func (c *chaos) ban(count int) error {
+	request := client.BanRequest{For: client.Duration(banTerm)}
+	for range count {
+		c.bansTried++
+		source := forged(netlab.Families[c.bansTried%2], c.bansTried)
+		request.Addresses = append(request.Addresses, client.Address(single(source)))
+	}
+	earliest := time.Now().Add(c.clockOffset + banTerm - time.Second)
+	result, err := c.Client.Ban(c.t.Context(), request)
+	if err != nil {
+		return err
+	}
+	if end := *result.Expires; end.Before(earliest) || end.After(time.Now().Add(c.clockOffset+banTerm)) {
+		c.t.Errorf("a ban ends at %s, not a year after the agent's time", end)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, address := range request.Addresses {
+		c.ends[address.Prefix().Addr()] = *result.Expires
+		c.banned = append(c.banned, address.Prefix().Addr())
+	}
+	return nil
+}
+
+func (c *chaos) mustBan(count int) {
+	c.t.Helper()
+	c.banTakes = timed(func() { must(c.t, c.ban(count)) })
+}
+
+func (c *chaos) checkBans() {
+	c.t.Helper()
+	listed := map[netip.Addr]time.Time{}
+	for ban, err := range c.Client.Bans(c.t.Context()) {
+		must(c.t, err)
+		if ban.Expires != nil {
+			listed[ban.Address.Prefix().Addr()] = *ban.Expires
+		}
+	}
+	if i := slices.IndexFunc(c.banned, func(a netip.Addr) bool { return !listed[a].Equal(c.ends[a]) }); i >= 0 {
+		lost := c.banned[i]
+		c.t.Errorf("the ban of %s until %s is listed until %s", lost, c.ends[lost], listed[lost])
+	}
+}

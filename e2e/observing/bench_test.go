@@ -1,0 +1,116 @@
+package observing
+
+import (
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/xdplimit/xdplimit/bench/traffic"
+)
+
+const banning = `rules:
+  - {name: ssh, match: {protocol: tcp, ports: 22}, limits: [{connections: 1/h, burst: 1}], ban: {after: 1, within: 1h, for: %s}}
+  - {name: web, match: {protocol: [tcp, udp], ports: 80}, limits: [{connections: 5/s, burst: 10}]}
+  - {name: slow, match: {protocol: [tcp, udp], ports: 81}, limits: [{connections: 1/h, burst: 10}]}
+`
+
+func (l *lab) cpuTime() float64 {
+	process, err := procfs.NewProc(l.agent.PID())
+	must(l.tb, err)
+	stat, err := process.Stat()
+	must(l.tb, err)
+	return stat.CPUTime()
+}
+
+// BenchmarkAgentUnderFlood reports the agent's share of one core, while every core floods the datapath.
+func BenchmarkAgentUnderFlood(b *testing.B) {
+	one := traffic.Load{Kind: traffic.SYN, Port: 80, Sources: 1, Flows: 1000}
+	forged := traffic.Load{Kind: traffic.SYN, Port: 80, Sources: 2_000_000, Flows: 1}
+	earningBans := traffic.Load{Kind: traffic.SYN, Port: 22, Sources: 50_000, Flows: 4}
+	for _, c := range []struct {
+		name, banFor string
+		load         traffic.Load
+		follower     []string
+	}{
+		{"one source", "1h", one, nil},
+		{"one source, with events", "1h", one, []string{"events"}},
+		{"forged sources", "1h", forged, nil},
+		{"50,000 earn a ban", "1h", earningBans, nil},
+		{"50,000 earn a ban each second", "1s, max: 1s", earningBans, nil},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			l := newLab(b, fmt.Sprintf(banning, c.banFor))
+			driver := l.driver(c.load)
+			cores, err := traffic.Cores()
+			must(b, err)
+			if c.follower != nil {
+				go l.follow(c.follower...).discard()
+			}
+			time.Sleep(time.Second) // for the agent to tidy up after its start
+			began, used := time.Now(), l.cpuTime()
+			for b.Loop() {
+				_, err := driver.Sustain(l.Namespace, cores, traffic.Windows{Count: 15, Length: time.Second})
+				must(b, err)
+			}
+			seconds := time.Since(began).Seconds()
+			b.ReportMetric(100*(l.cpuTime()-used)/seconds, "agent-%CPU")
+			b.ReportMetric(float64(l.Packets("", ""))/seconds/1e6, "Mpps")
+			b.ReportMetric(float64(l.Status().Tables.AutoBans), "bans")
+		})
+	}
+}
+
+func (f follower) discard() {
+	for f.lines.Scan() {
+		continue
+	}
+}
+
+// fullLab has 64 rules, and as many sources, flows and automatic bans as the default tables are sure to hold.
+func fullLab(b *testing.B) *lab {
+	b.Helper()
+	var policy strings.Builder
+	fmt.Fprintf(&policy, banning, "1h")
+	for port := 1000; port < 1061; port++ {
+		fmt.Fprintf(&policy, "  - {name: port-%d, match: {protocol: tcp, ports: %[1]d}, limits: [{connections: 20/s}, "+
+			"{connections: 600/min, algorithm: sliding-window}, {connections: 200/s, per: subnet}, {concurrent: 100}]}\n", port)
+	}
+	l := newLab(b, policy.String())
+	for _, load := range []traffic.Load{
+		{Kind: traffic.SYN, Port: 22, Sources: 100_000, Flows: 3},
+		{Kind: traffic.UDP, Port: 81, Sources: 250_000, Flows: 1},
+	} {
+		must(b, l.play(l.driver(load), load.Len()))
+	}
+	time.Sleep(8 * time.Second) // for the agent to store the bans
+	status := l.Status()
+	b.Logf("%d sources, %d flows, %d bans", status.Tables.Sources.Entries, status.Tables.Flows.Entries, status.Bans.Automatic)
+	return l
+}
+
+// BenchmarkWithFullTables times a scrape, and each command from its start to its end.
+func BenchmarkWithFullTables(b *testing.B) {
+	l, banned := fullLab(b), traffic.Load{}.Source(0).String()
+	began := time.Now()
+	l.holds(l.Run("explain", banned), "automatic ban")
+	b.Logf("the first explain, which loads a program, took %s", time.Since(began))
+
+	b.Run("scrape", func(b *testing.B) {
+		for b.Loop() {
+			if code, body := l.Get("/metrics"); code != http.StatusOK {
+				b.Fatal(body)
+			}
+		}
+	})
+	for _, args := range [][]string{{"version"}, {"status"}, {"explain", banned}, {"top"}} {
+		b.Run(args[0], func(b *testing.B) {
+			for b.Loop() {
+				l.Run(args...)
+			}
+		})
+	}
+}

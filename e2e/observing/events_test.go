@@ -1,0 +1,95 @@
+package observing
+
+import (
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/bench/traffic"
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+func TestEventsShowRefusalsBansAndChanges(t *testing.T) {
+	l := newLab(t, twoADay)
+	capture := filepath.Join(l.Dir, "refused.pcapng")
+	text, lines := l.follow("events", "--pcap", capture), l.follow("events", "--json")
+	began := time.Now()
+	l.send(3, syn(alice, 80), syn(victor, 22))
+	l.holds(text.until("ssh auto_ban")+text.until("240.1.0.1"), "drop tcp 240.1.0.1:40000 > 192.0.2.1:80: web limit 1",
+		"rule ssh banned 3fff:0:1::6 for 10min")
+	refusal := decode[client.Event](t, strings.SplitN(lines.until(`"refusal"`), "\n", 2)[0])
+	if refusal.Time.Before(began.Add(-time.Second)) || refusal.Time.After(time.Now().Add(time.Second)) {
+		t.Errorf("an event of %s is dated %s", began, refusal.Time)
+	}
+
+	l.Run("ban", mallory.String(), "--reason", "scans"+hostile)
+	l.Run("limit", "set", "web", "--rate", "9/s")
+	l.Run("reload")
+	l.holds(text.until("policy reloaded"), `change: banned address="241.0.0.66"`, `reason="scans\x1b[2J`, "change: limit set")
+	l.holds(lines.until("policy reloaded"), `"reason":"scans\u001b[2J`)
+	l.holds(l.agent.Log(), `msg="banned automatically" address=3fff:0:1::6`, `reason="scans\x1b[2J`)
+
+	text.interrupt()
+	l.holds(testnet.Run(t, l.Namespace, "sh", "-c", `tcpdump -nr - <"$0"`, capture),
+		"240.1.0.1.40000 > 192.0.2.1.80: Flags [S]", "3fff:0:1::6.40000 > 2001:db8::1.22: Flags [S]")
+
+	l.agent.Stop(syscall.SIGTERM)
+	if rest, status := lines.finish(); status != 1 || !strings.Contains(rest, "agent stopped") {
+		t.Errorf("after the agent's end, got status %d and:\n%s", status, rest)
+	}
+}
+
+func TestSampledRefusalsAddUp(t *testing.T) {
+	l := newLab(t, twoADay)
+	cores, err := traffic.Cores()
+	must(t, err)
+	onOneCore := func(packets int) { // each core samples for itself
+		must(t, traffic.OnCore(l.Namespace, cores[0], func() error { l.send(packets, syn(alice, 80)); return nil }))
+	}
+	const flood = 20_000
+	events, stoodFor := 0, uint64(0)
+	for event, err := range l.Client.Events(t.Context(), client.EventsRequest{For: client.Duration(time.Minute)}) {
+		must(t, err)
+		if event.Kind == client.EventStart {
+			onOneCore(2 + flood - 1)
+			time.Sleep(100 * time.Millisecond) // so that the next is shown, with the count of the rest
+			onOneCore(1)
+		}
+		if events, stoodFor = events+1, stoodFor+event.Packets; stoodFor >= flood {
+			break
+		}
+	}
+	if stoodFor != flood || events > flood/10 {
+		t.Errorf("%d events stand for %d refusals, want a few for %d", events, stoodFor, flood)
+	}
+}
+
+func TestAFloodOfBansIsCounted(t *testing.T) {
+	const sources = 30_000
+	l := newLab(t, strings.Replace(twoADay, small, "", 1))
+	stuck := l.follow("events", "--json")
+	driver := l.driver(traffic.Load{Kind: traffic.SYN, Port: 22, Sources: 3000, Flows: 3})
+	must(t, l.play(driver, 9000))
+	must(t, l.play(l.driver(traffic.Load{Kind: traffic.SYN, Port: 22, Sources: sources, Flows: 3, Seed: 9}), 3*sources))
+	l.Await("the count in the log", func() bool { return strings.Contains(l.agent.Log(), "left_out=") })
+	if lines := strings.Count(l.agent.Log(), "banned automatically"); lines < 1000 || lines > 2000 {
+		t.Errorf("the log has %d lines for bans, want the first 1,000 and few more", lines)
+	}
+
+	// Nobody has read the command's output meanwhile.
+	l.Run("ban", mallory.String())
+	placed, told := l.Status().Tables.AutoBans, uint64(0)
+	for changed := false; told < placed || !changed; {
+		event := decode[client.Event](t, stuck.until(""))
+		changed = changed || event.Message == "banned"
+		if told += event.Lost; event.Kind == client.EventAutoBan {
+			told++
+		}
+	}
+	if placed < sources {
+		t.Errorf("only %d bans were placed", placed)
+	}
+}

@@ -1,0 +1,140 @@
+package observing
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/internal/netlab"
+)
+
+const small = "capacity: {sources: 4000, flows: 4000, bans: 4000}\n"
+
+// No token comes back during a test.
+const twoADay = small + `rules:
+  - {name: web, match: {protocol: tcp, ports: 80}, limits: [{connections: 1/d, burst: 2}]}
+  - name: ssh
+    match: {protocol: tcp, ports: 22}
+    limits: [{connections: 1/d, burst: 1}]
+    ban: {after: 1, within: 1h, for: 10min}
+`
+
+func TestExplainNamesWhatDecides(t *testing.T) {
+	l := newLab(t, twoADay+"allow: 240.9.0.0/16\nblock: [{file: bad.txt}]", "bad.txt", "240.8.0.0/16\n")
+	l.holds(l.Run("explain", "240.8.1.1"), "240.8.1.1: dropped, as it is in the block list", l.Dir+"/bad.txt")
+	l.holds(l.Run("explain", "240.9.0.0/24"), "first address", "240.9.0.0: passes, as it is allowed", "the policy itself")
+
+	for range 3 {
+		l.holds(l.Run("explain", alice.String(), "--port", "80"), "tcp/80: passes, within the limits of rule web", "2 of 2 left")
+	}
+	l.send(2, syn(alice, 80))
+	l.holds(l.Run("explain", alice.String(), "--port", "80"), "dropped, over limit 1 of rule web", "0 of 2 left; the next in 2")
+	level := decode[client.Explanation](t, l.Run("explain", alice.String(), "--port", "80", "--json")).Answers[0].Levels[0]
+	if early := 24*time.Hour - time.Duration(level.NextIn); early < -time.Second || early > 5*time.Minute {
+		t.Errorf("the next token is due in %s, want a day", level.NextIn)
+	}
+
+	l.send(3, syn(victor, 22))
+	l.holds(l.Run("explain", victor.String()), "tcp/80: passes", "tcp/22: dropped, under an automatic ban",
+		"ban of 3fff:0:1::/64, by rule ssh", "passes, as no rule matches")
+
+	l.Run("ban", "241.0.0.0/24", "--permanent", "--reason", "scans"+hostile, "--tag", "ops")
+	l.holds(l.Run("explain", mallory.String()), "an operator has banned it", `241.0.0.0/24, by ops, expires never: scans\x1b[2J`)
+	l.Run("allow", mallory.String(), "--for", "2h")
+	l.holds(l.Run("explain", mallory.String()), "passes, as `xdplimit allow` has freed it until")
+
+	l.Run("guard", "on", "--force")
+	l.holds(l.Run("explain", bob.String(), "--port", "80"), "dropped", "is under guard until", "(in 1")
+
+	for wrong, args := range map[string][]string{
+		"no IP address": {"example.org"}, "has no ports": {"240.0.0.1", "--protocol", "icmp", "--port", "1"},
+		"one family": {"240.0.0.1", "--to", "3fff::1"}, "leave out --port": {"240.0.0.1", "--watch", "--port", "1"},
+	} {
+		if result := l.Try(append([]string{"explain"}, args...)...); result.Status != 2 || !strings.Contains(result.Stderr, wrong) {
+			t.Errorf("explain %q gave %+v, want %q", args, result, wrong)
+		}
+	}
+}
+
+func TestExplainReachesEachRuleThatCouldApply(t *testing.T) {
+	l := newLab(t, small+`rules:
+  - {name: reflections, match: {protocol: udp, source_ports: 123}, action: drop}
+  - {name: partners, match: {protocol: tcp, ports: 443, from: 240.1.0.1}, action: pass}
+  - {name: admin, match: {protocol: tcp, ports: [8000, 8099]}, action: reject}
+  - {name: vip, match: {protocol: tcp, ports: 443, to: [203.0.113.5, "3fff:f::5"]}, limits: [{concurrent: 3}]}
+  - {name: web, match: {protocol: tcp, ports: [443, 8000-8099]}, limits: [{connections: 5/s}, {strays: 9/s}]}
+  - {name: dns, match: {protocol: udp, ports: 53}, limits: [{packets: 5/min, algorithm: sliding-window}]}
+  - {name: ping, match: {protocol: [icmp, icmpv6]}, limits: [{packets: 5/s}]}
+  - {name: sctp, match: {protocol: sctp, ports: 9}, action: drop}
+  - {name: gre, match: {protocol: 47}, action: drop}
+`)
+	const everybody = "reflections admin vip web web dns ping sctp gre "
+	for _, c := range []struct {
+		request client.ExplainRequest
+		rules   string
+	}{
+		{client.ExplainRequest{Address: bob}, everybody},
+		{client.ExplainRequest{Address: victor}, everybody},
+		{client.ExplainRequest{Address: alice, Protocol: "tcp"}, "partners admin web web "},
+		{client.ExplainRequest{Address: bob, Port: 8050, Protocol: "tcp"}, "web web"},
+		{client.ExplainRequest{Address: bob, Port: 443, Protocol: "tcp", To: netip.MustParseAddr("203.0.113.5")}, "vip"},
+		{client.ExplainRequest{Address: bob, Port: 53}, "reflections dns "},
+		{client.ExplainRequest{Address: victor, Protocol: "icmp"}, "ping"},
+		{client.ExplainRequest{Address: bob, Protocol: "50"}, ""},
+	} {
+		explanation, err := l.Client.Explain(t.Context(), c.request)
+		must(t, err)
+		var rules []string
+		for _, answer := range explanation.Answers {
+			rules = append(rules, answer.Rule)
+		}
+		if !slices.Equal(rules, strings.Split(c.rules, " ")) {
+			t.Errorf("%+v: got the rules %q, want %q", c.request, rules, c.rules)
+		}
+	}
+	t.Log(l.Run("explain", bob.String()))
+}
+
+func TestWatchCountsEveryPacket(t *testing.T) {
+	l := newLab(t, twoADay)
+	l.send(1, syn(alice, 80))
+	watch := l.follow("explain", "240.1.0.0/24", "--watch")
+	l.send(500, syn(alice, 80), syn(mallory, 80))
+	l.WritePolicy(twoADay + "block: 240.1.0.2")
+	l.Run("reload")
+	l.send(7, syn(bob, 80), syn(alice, 81))
+	watch.until("8 passed, 506 refused")
+	l.holds(watch.interrupt(), "from 240.1.0.0/24: 8 passed, 506 refused", "drop block 7", "drop source_limit 499")
+}
+
+func TestWatchesComeAndGo(t *testing.T) {
+	l := newLab(t, twoADay)
+	var watches []follower
+	for range 4 {
+		watches = append(watches, l.follow("explain", alice.String(), "--watch"))
+	}
+	l.holds(l.Try("explain", bob.String(), "--watch").Stderr, "watched already")
+	must(t, watches[0].cmd.Process.Kill())
+	l.Await("a free place", func() bool { return l.Try("explain", bob.String(), "--watch", "--for", "10ms").Status == 0 })
+
+	l.Run("detach")
+	if _, status := watches[1].finish(); status != 1 {
+		t.Errorf("a watch that was cut short ended with status %d", status)
+	}
+}
+
+func TestStatusPointsOutARefusedNeighbour(t *testing.T) {
+	l, balancer := newLab(t, twoADay), netlab.IPv4.Clients[0]
+	l.send(5, syn(mallory, 80), syn(balancer, 80))
+	l.Await("the note", func() bool { return len(l.Status().Neighbours) > 0 })
+	status := l.Run("status")
+	l.holds(status, "rule web has refused 192.0.2.10, which is on this host's own link", "`xdplimit allow 192.0.2.10`")
+	if strings.Contains(status, mallory.String()) {
+		t.Errorf("a public source is pointed out:\n%s", status)
+	}
+	l.Run("allow", balancer.String())
+	l.Await("the note to go", func() bool { return len(l.Status().Neighbours) == 0 })
+}

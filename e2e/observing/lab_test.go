@@ -1,0 +1,198 @@
+// Package observing tests what the real binary shows of its work: top, explain, events, status and the metrics.
+package observing
+
+import (
+	"bufio"
+	"encoding/json"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/bench/traffic"
+	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testagent"
+	"github.com/xdplimit/xdplimit/internal/testframe"
+	"github.com/xdplimit/xdplimit/internal/testnet"
+)
+
+// The sources.
+var (
+	alice   = netip.MustParseAddr("240.1.0.1")
+	bob     = netip.MustParseAddr("240.1.0.2")
+	mallory = netip.MustParseAddr("241.0.0.66")
+	victor  = netip.MustParseAddr("3fff:0:1::6")
+)
+
+// hostile is what a user may type into a reason, or name a file.
+const hostile = "\x1b[2J\x1b]0;owned\a"
+
+// A lab is a running agent. Its packets are test runs of the attached program, so none is on any wire.
+type lab struct {
+	*testagent.Host
+	tb    testing.TB
+	agent *testagent.Agent
+	pair  *netlab.Pair
+}
+
+func newLab(tb testing.TB, policy string, files ...string) *lab {
+	tb.Helper()
+	if t, ok := tb.(*testing.T); ok {
+		t.Parallel()
+	}
+	pair := testnet.NewPair(tb)
+	l := &lab{Host: testagent.New(tb, pair.Server), tb: tb, pair: pair}
+	for i := 0; i < len(files); i += 2 {
+		l.WriteFile(files[i], files[i+1])
+	}
+	l.WritePolicy(policy)
+	l.agent = l.Start("-i", netlab.ServerInterface, "--attach", "native")
+	return l
+}
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+// program returns the one that is attached now.
+func (l *lab) program() *ebpf.Program {
+	l.tb.Helper()
+	link, err := l.Namespace.Netlink.LinkByName(netlab.ServerInterface)
+	must(l.tb, err)
+	program, err := ebpf.NewProgramFromID(ebpf.ProgramID(link.Attrs().Xdp.ProgId))
+	must(l.tb, err)
+	l.tb.Cleanup(func() { program.Close() })
+	return program
+}
+
+func syn(from netip.Addr, port uint16) []byte {
+	server := netlab.IPv4.Server
+	if from.Is6() {
+		server = netlab.IPv6.Server
+	}
+	return testframe.TCP(netip.AddrPortFrom(from, 40000), netip.AddrPortFrom(server, port), testframe.SYN).Frame()
+}
+
+func (l *lab) send(times int, frames ...[]byte) {
+	l.tb.Helper()
+	program := l.program()
+	for range times {
+		for _, frame := range frames {
+			_, err := program.Run(&ebpf.RunOptions{Data: frame})
+			must(l.tb, err)
+		}
+	}
+}
+
+func (l *lab) driver(loads ...traffic.Load) *traffic.Driver {
+	l.tb.Helper()
+	link, err := l.Namespace.Netlink.LinkByName(netlab.ServerInterface)
+	must(l.tb, err)
+	driver, err := traffic.NewDriver(traffic.Mix(1, loads...), traffic.Target{Program: l.program(), Ifindex: link.Attrs().Index})
+	must(l.tb, err)
+	l.tb.Cleanup(driver.Close)
+	return driver
+}
+
+// play runs some of a driver's packets.
+func (l *lab) play(driver *traffic.Driver, packets int) error {
+	return l.Namespace.Do(func() error { _, err := driver.Run(packets); return err })
+}
+
+// keepSending sends the frames a hundred times a second until the test ends, or for two minutes at most.
+func (l *lab) keepSending(frames ...[]byte) {
+	program := l.program()
+	var sender sync.WaitGroup
+	sender.Go(func() {
+		for i := 0; i < 12_000 && l.tb.Context().Err() == nil; i++ {
+			for _, frame := range frames {
+				if _, err := program.Run(&ebpf.RunOptions{Data: frame}); err != nil {
+					l.tb.Error(err)
+					return
+				}
+			}
+			time.Sleep(10 * time.Millisecond)
+		}
+	})
+	l.tb.Cleanup(sender.Wait)
+}
+
+func (l *lab) holds(text string, parts ...string) {
+	l.tb.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			l.tb.Errorf("%q is not in:\n%s", part, text)
+		}
+	}
+	if strings.ContainsAny(text, "\x1b\a") {
+		l.tb.Errorf("a control character is in %q", text)
+	}
+}
+
+func decode[Value any](tb testing.TB, text string) (value Value) {
+	tb.Helper()
+	must(tb, json.Unmarshal([]byte(text), &value))
+	return value
+}
+
+// A follower is a command that prints lines until it is stopped.
+type follower struct {
+	tb    testing.TB
+	cmd   *exec.Cmd
+	lines *bufio.Scanner
+}
+
+// follow returns once the command has printed its first line.
+func (l *lab) follow(args ...string) follower {
+	l.tb.Helper()
+	cmd := l.Command(l.tb.Context(), args...)
+	stdout, err := cmd.StdoutPipe()
+	must(l.tb, err)
+	must(l.tb, l.Namespace.Start(cmd))
+	watchdog := time.AfterFunc(time.Minute, func() { _ = cmd.Process.Kill() })
+	l.tb.Cleanup(func() { watchdog.Stop(); _ = cmd.Wait() })
+	f := follower{l.tb, cmd, bufio.NewScanner(stdout)}
+	f.until("")
+	return f
+}
+
+// until returns the lines up to the first that holds part.
+func (f follower) until(part string) string {
+	f.tb.Helper()
+	var text strings.Builder
+	for f.lines.Scan() {
+		if text.WriteString(f.lines.Text() + "\n"); strings.Contains(f.lines.Text(), part) {
+			return text.String()
+		}
+	}
+	f.tb.Fatalf("%q ended without %q:\n%s", f.cmd.Args[1:], part, &text)
+	return ""
+}
+
+// finish returns the lines that are left, and the exit status.
+func (f follower) finish() (rest string, status int) {
+	for f.lines.Scan() {
+		rest += f.lines.Text() + "\n"
+	}
+	_ = f.cmd.Wait() // the status tells
+	return rest, f.cmd.ProcessState.ExitCode()
+}
+
+// interrupt presses Ctrl-C, which must be a clean end, and returns the lines that are left.
+func (f follower) interrupt() string {
+	f.tb.Helper()
+	must(f.tb, f.cmd.Process.Signal(os.Interrupt))
+	rest, status := f.finish()
+	if status != 0 {
+		f.tb.Errorf("exit status %d after Ctrl-C", status)
+	}
+	return rest
+}
