@@ -76,9 +76,12 @@ func (b *bench) answers(commands []command, capacity, runs int) (answers []answe
 	policy := strict.policy() + "    idle: 1h\n" +
 		fmt.Sprintf("capacity: {sources: %d, flows: %[1]d, bans: %[1]d}\n", capacity)
 	err = b.withLab(xdplimit(policy), func(l *lab) error {
-		// A flow is listed from its second packet.
 		flows := b.load(traffic.UDP, capacity, 1)
-		if err := errors.Join(l.ban(bystanders{seed: b.seed}, capacity), l.play(flows), l.play(flows)); err != nil {
+		if err := errors.Join(l.play(flows), l.ban(bystanders{seed: b.seed}, capacity)); err != nil {
+			return err
+		}
+		time.Sleep(time.Second) // an unanswered flow is listed only once it has lasted
+		if err := l.play(flows); err != nil {
 			return err
 		}
 		return l.whileRefusing(func() error {
@@ -87,8 +90,7 @@ func (b *bench) answers(commands []command, capacity, runs int) (answers []answe
 				if err != nil {
 					return err
 				}
-				// A table that was not filled would flatter the command. The row gives the exact count.
-				if c.lists && a.lines < capacity*3/4 {
+				if c.lists && a.lines < capacity*99/100 {
 					return fmt.Errorf("%s printed %d lines of a table that should hold %d", c.args[0], a.lines, capacity)
 				}
 				answers = append(answers, a)

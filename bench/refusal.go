@@ -56,10 +56,8 @@ func (l *lab) play(load traffic.Load) error {
 	if err != nil {
 		return err
 	}
-	return l.Server.Do(func() error {
-		_, err := driver.Run(load.Len())
-		return err
-	})
+	// Each CPU has its own place in the stream, so a thread that moved would leave packets out.
+	return traffic.OnCore(l.Server, l.bench.cores[0], func() error { return errorOf(driver.Run(load.Len())) })
 }
 
 // listed compares xdplimit with xdp-filter at the one job that both do: dropping the addresses on a list.
