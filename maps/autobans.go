@@ -184,7 +184,9 @@ func (s *State) Forget(prefixes ...netip.Prefix) error {
 }
 
 func overlaps(sorted []netipx.IPRange, r netipx.IPRange) bool {
-	i, _ := slices.BinarySearchFunc(sorted, r.From(), func(have netipx.IPRange, from netip.Addr) int { return have.To().Compare(from) })
+	i, _ := slices.BinarySearchFunc(sorted, r.From(), func(have netipx.IPRange, from netip.Addr) int {
+		return have.To().Compare(from)
+	})
 	return i < len(sorted) && sorted[i].Overlaps(r)
 }
 

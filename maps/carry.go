@@ -130,7 +130,7 @@ func (p carryPass) run() {
 	}
 }
 
-// carry updates a slot's copy, unless new programs have got further with it, or gives it an unused place if there is one.
+// carry updates a slot's copy, unless new programs have got further with it, or gives it any unused place.
 func (p carryPass) carry(slot bpfobj.CSlot, extra []byte) {
 	places := candidates(slot.Tag, len(p.to.slots.items))
 	write := func(i int, over bpfobj.CSlot) {

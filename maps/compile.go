@@ -54,7 +54,8 @@ func compileRule(rule policy.Rule, entry ruleEntry) bpfobj.CRule {
 		IdleTcp: uint64(rule.IdleTCP), IdleOther: uint64(rule.IdleOther),
 	}
 	var enforced, observed []limitEntry
-	for _, limit := range slices.SortedFunc(slices.Values(entry.Limits), func(a, b limitEntry) int { return a.Position - b.Position }) {
+	byPosition := func(a, b limitEntry) int { return a.Position - b.Position }
+	for _, limit := range slices.SortedFunc(slices.Values(entry.Limits), byPosition) {
 		if limit.Configured.Observe {
 			observed = append(observed, limit)
 		} else {
@@ -132,7 +133,7 @@ func compileBans(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
 	}
 }
 
-// bannedPrefix is the narrowest source that the limits know, so that a ban hits no neighbour who has a limit of its own.
+// bannedPrefix is the narrowest source that the limits know, so that a ban hits no neighbour with its own.
 func bannedPrefix(limits []policy.Limit) policy.PrefixLengths {
 	var longest *policy.PrefixLengths
 	for _, limit := range limits {

@@ -59,7 +59,8 @@ func (s *State) sumCounters(slot int) (*bpfobj.CRuleCounters, error) {
 }
 
 func (d *Datapath) resetCounters(slot int) error {
-	if err := d.maps[bpfobj.CMapCounters].Put(uint32(slot), make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())); err != nil {
+	zeros := make([]bpfobj.CRuleCounters, ebpf.MustPossibleCPU())
+	if err := d.maps[bpfobj.CMapCounters].Put(uint32(slot), zeros); err != nil {
 		return fmt.Errorf("reset counters: %w", err)
 	}
 	return nil

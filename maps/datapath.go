@@ -45,7 +45,8 @@ func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error
 		programs: map[variant]*ebpf.Program{}, hooked: map[Hook]*ebpf.Program{},
 	}
 	c := &d.constants
-	c.Seeds, c.CoarseEpoch, c.FineEpoch, c.TickNs = d.registry.Seeds, s.clock.epoch.Coarse, s.clock.epoch.Fine, uint64(s.clock.tick)
+	c.Seeds = d.registry.Seeds
+	c.CoarseEpoch, c.FineEpoch, c.TickNs = s.clock.epoch.Coarse, s.clock.epoch.Fine, uint64(s.clock.tick)
 	c.SourceSets, c.FlowSets = setsFor(p.Capacity.Sources), setsFor(p.Capacity.Flows)
 	c.InjectedClock = s.clock.program == nil
 	c.Traced = c.InjectedClock

@@ -66,8 +66,9 @@ func (r *EventReader) Read() (Event, error) {
 	}
 	raw := (*bpfobj.CEvent)(unsafe.Pointer(&r.record.RawSample[:sizeOf[bpfobj.CEvent]()][0]))
 	return Event{
-		Kind: eventKinds[raw.Kind], Connection: fromTuple(raw.Tuple), Decision: r.state.registry.Load().decision(raw.Decision),
-		Time: time.Duration(raw.Time), Weight: raw.Weight, Bytes: int(raw.Bytes), BanFor: time.Duration(raw.BanLength),
+		Kind: eventKinds[raw.Kind], Connection: fromTuple(raw.Tuple),
+		Decision: r.state.registry.Load().decision(raw.Decision),
+		Time:     time.Duration(raw.Time), Weight: raw.Weight, Bytes: int(raw.Bytes), BanFor: time.Duration(raw.BanLength),
 		Headers: slices.Clone(raw.Headers[:raw.HeaderLength]), RawIP: raw.RawIp,
 	}, nil
 }

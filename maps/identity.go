@@ -45,7 +45,8 @@ func (r *registry) succeed(p *policy.Policy) *registry {
 		s.takenSlots[rule.Slot] = true
 	}
 
-	s.next.Capacity, s.resized = p.Capacity, r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows
+	s.next.Capacity = p.Capacity
+	s.resized = r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows
 	s.next.Rules = []ruleEntry{s.builtins(r.rule(""))}
 	for _, rule := range p.Rules {
 		s.next.Rules = append(s.next.Rules, s.rule(rule, r.rule(rule.Name), p.Mode == policy.Observe))
@@ -89,8 +90,11 @@ func (s *succession) rule(rule policy.Rule, before *ruleEntry, observing bool) r
 			if old.Override != nil && sameAmounts(old.Configured, limit) {
 				next.Override = withAmounts(limit, *old.Override)
 			}
-			// Debts that were only observed are not enforced. Open connections are open either way.
-			if limit.Counts == policy.Concurrent && sameSeats || limit.Counts != policy.Concurrent && (next.Observed || !old.Observed) {
+			keepsState := next.Observed || !old.Observed // debts that were only observed are not enforced
+			if limit.Counts == policy.Concurrent {
+				keepsState = sameSeats // open connections are open either way
+			}
+			if keepsState {
 				next.ID, next.Salt = old.ID, old.Salt
 			}
 		}
@@ -147,7 +151,8 @@ func pairLimits(limits []policy.Limit, before []limitEntry) []*limitEntry {
 		for i, limit := range limits {
 			for j := range before {
 				old := &before[j]
-				if ancestors[i] == nil && !slices.Contains(ancestors, old) && sameKind(limit, old.Configured) && alike(limit, old.Configured) {
+				if ancestors[i] == nil && !slices.Contains(ancestors, old) &&
+					sameKind(limit, old.Configured) && alike(limit, old.Configured) {
 					ancestors[i] = old
 				}
 			}
@@ -192,7 +197,9 @@ func assignColumns(limits []limitEntry) {
 	}
 }
 
-var narrowestFirst = []policy.Per{policy.PerFlow, policy.PerSource, policy.PerSubnet, policy.PerDestination, policy.PerRule}
+var narrowestFirst = []policy.Per{
+	policy.PerFlow, policy.PerSource, policy.PerSubnet, policy.PerDestination, policy.PerRule,
+}
 
 // assignPositions puts the enforced limits before the observed ones, each from the narrowest to the widest.
 func assignPositions(limits []limitEntry) {

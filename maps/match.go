@@ -19,7 +19,9 @@ func include(mask *bpfobj.CRuleMask, rule int) { mask.Words[rule/64] |= 1 << (ru
 // compileMatches fills in the fields of out that select a rule. listClasses has, for each class of addresses, the
 // indexes in p.Lists of the lists that hold them.
 func compileMatches(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry, listClasses [][]int) matchTables {
+	var ports, sourcePorts [][]policy.PortRange
 	for i, rule := range p.Rules {
+		ports, sourcePorts = append(ports, rule.Match.Ports), append(sourcePorts, rule.Match.SourcePorts)
 		out.Slots[i] = uint16(r.Rules[i+1].Slot)
 		for protocol := range out.ByProtocol {
 			if rule.Match.HasProtocol(policy.Protocol(protocol)) {
@@ -31,8 +33,8 @@ func compileMatches(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry, 
 		}
 	}
 	return matchTables{
-		ports:       compilePorts(&out.ByPort, p.Rules, func(m policy.Match) []policy.PortRange { return m.Ports }),
-		sourcePorts: compilePorts(&out.BySourcePort, p.Rules, func(m policy.Match) []policy.PortRange { return m.SourcePorts }),
+		ports:       compilePorts(&out.ByPort, ports),
+		sourcePorts: compilePorts(&out.BySourcePort, sourcePorts),
 		classes:     compileClasses(p, listClasses),
 	}
 }
@@ -46,11 +48,10 @@ func namePorts(out *bpfobj.CCompiledPolicy, ranges []policy.PortRange) {
 }
 
 // compilePorts sweeps the ports once, and returns a mask for each run of them that the same rules match.
-func compilePorts(index *[1 << 16]uint16, rules []policy.Rule, field func(policy.Match) []policy.PortRange) []bpfobj.CRuleMask {
+func compilePorts(index *[1 << 16]uint16, rules [][]policy.PortRange) []bpfobj.CRuleMask {
 	type edge struct{ port, rule, step int }
 	var edges []edge
-	for i, rule := range rules {
-		ranges := field(rule.Match)
+	for i, ranges := range rules {
 		if len(ranges) == 0 {
 			ranges = []policy.PortRange{{Last: math.MaxUint16}}
 		}

@@ -41,9 +41,7 @@ func (s *State) Occupancy() (Occupancy, error) {
 		return Occupancy{}, err
 	}
 	d, registry := s.current, s.registry.Load()
-	o := Occupancy{
-		FlowCapacity: int(d.constants.FlowSets) * ways / slotsPerKey, SourceCapacity: int(d.constants.SourceSets) * ways / slotsPerKey,
-	}
+	o := Occupancy{FlowCapacity: registry.Capacity.Flows, SourceCapacity: registry.Capacity.Sources}
 	o.Flows, err = sampleSlots(d.maps[flowsSection], func(slot bpfobj.CSlot, _ float64) bool {
 		return timed(slot.State).expiry() > now.Coarse
 	})

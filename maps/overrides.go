@@ -87,7 +87,8 @@ func (s *State) countAfter(added, withdrawn []bpfobj.COverrideKey) (int, error) 
 	return count + len(present), nil
 }
 
-// ReplaceOverrides sets the entries, which must be of distinct prefixes, and withdraws all others. A prefix that is banned before and after stays so.
+// ReplaceOverrides sets the entries, which must be of distinct prefixes, and withdraws all others. A prefix that is
+// banned before and after stays so.
 func (s *State) ReplaceOverrides(entries []Override) error {
 	set, _, err := s.splitOverrides(entries)
 	if err != nil {
@@ -113,7 +114,8 @@ func (s *State) ReplaceOverrides(entries []Override) error {
 func (s *State) splitOverrides(entries []Override) (set overrideBatch, withdrawn []bpfobj.COverrideKey, err error) {
 	now, err := s.clock.now()
 	for _, entry := range entries {
-		if value := (bpfobj.COverride{BanUntil: now.after(entry.BanFor), AllowUntil: now.after(entry.AllowFor)}); value != (bpfobj.COverride{}) {
+		value := bpfobj.COverride{BanUntil: now.after(entry.BanFor), AllowUntil: now.after(entry.AllowFor)}
+		if value != (bpfobj.COverride{}) {
 			set.keys, set.values = append(set.keys, keyOf(entry.Prefix)), append(set.values, value)
 		} else {
 			withdrawn = append(withdrawn, keyOf(entry.Prefix))

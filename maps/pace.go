@@ -55,7 +55,8 @@ func (s *State) paceFor(limit policy.Limit, idle time.Duration) bpfobj.CPace {
 	default:
 		pace.Whole, pace.Fraction = slope(limit.Rate.Count, unitOf(limit), limit.Rate.Period, true)
 		pace.Size *= unitOf(limit)
-		pace.Span = uint64(min(max(timeToEarn(limit, float64(limit.Burst)), 10), (24*time.Hour).Seconds())) * uint64(time.Second)
+		const shortestSpan, longestSpan = 10, 24 * 60 * 60
+		pace.Span = uint64(min(max(timeToEarn(limit, float64(limit.Burst)), shortestSpan), longestSpan) * 1e9)
 		// A bucket that a packet has just found empty must not fill up between two ticks, or it would lose tokens.
 		pace.Fine = timeToEarn(limit, float64(limit.Burst)-float64(onePacket(limit))) < 2*s.clock.tick.Seconds()
 	}

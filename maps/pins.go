@@ -104,8 +104,8 @@ func (d pinDir) loadRegistry() (*registry, error) {
 	var r registry
 	err = json.NewDecoder(bytes.NewReader(text)).Decode(&r)
 	if r.Format > registryFormat {
-		return nil, fmt.Errorf("a newer xdplimit made it (format %d, this one knows %d): run that one, or `xdplimit detach` first",
-			r.Format, registryFormat)
+		return nil, fmt.Errorf("a newer xdplimit made it (format %d, this one knows %d): "+
+			"run that one, or `xdplimit detach` first", r.Format, registryFormat)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("its registry is damaged: %w: run `xdplimit detach` first", err)

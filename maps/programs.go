@@ -58,7 +58,9 @@ func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {
 }
 
 // loadProgram loads one program of the object, on those of the given maps that the object knows.
-func loadProgram(object *ebpf.CollectionSpec, function string, constants bpfobj.CLoadConstants, given map[string]*ebpf.Map) (*ebpf.Program, error) {
+func loadProgram(
+	object *ebpf.CollectionSpec, function string, constants bpfobj.CLoadConstants, given map[string]*ebpf.Map,
+) (*ebpf.Program, error) {
 	program := object.Programs[function].Copy()
 	if err := inlineConstants(program.Instructions, constants); err != nil {
 		return nil, err

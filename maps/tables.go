@@ -63,7 +63,9 @@ func hasExtra(column int) bool {
 }
 
 func arraySpec(name string, valueSize, entries uint32) *ebpf.MapSpec {
-	return &ebpf.MapSpec{Name: name, Type: ebpf.Array, Flags: unix.BPF_F_MMAPABLE, KeySize: 4, ValueSize: valueSize, MaxEntries: entries}
+	return &ebpf.MapSpec{
+		Name: name, Type: ebpf.Array, Flags: unix.BPF_F_MMAPABLE, KeySize: 4, ValueSize: valueSize, MaxEntries: entries,
+	}
 }
 
 func slotsSpec(name string, sets uint32) *ebpf.MapSpec {
@@ -120,8 +122,8 @@ func tableSpecs(object *ebpf.CollectionSpec, capacity policy.Capacity, columns [
 	return specs
 }
 
-// A pinName is "name-layout-size". The kernel would accept any pinned map of the right size, whatever its fields mean, so
-// a table is adopted only under a name that a change to its C types would change.
+// A pinName is "name-layout-size". The kernel would accept any pinned map of the right size, whatever its fields
+// mean, so a table is adopted only under a name that a change to its C types would change.
 type pinName string
 
 func (t tableSpec) pinName(types *btf.Spec) (pinName, error) {
