@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"time"
 
-	"github.com/cilium/ebpf"
 	"go4.org/netipx"
 
 	"github.com/xdplimit/xdplimit/internal/replay/capture"
@@ -55,7 +54,6 @@ func longestMemory(p *policy.Policy) time.Duration {
 type replayer struct {
 	state    *maps.State
 	datapath *maps.Datapath
-	egress   *ebpf.Program
 
 	framer  capture.Framer
 	refused refusedFlows
@@ -74,10 +72,7 @@ func load(p *policy.Policy, sets []*addrset.Set) (*replayer, error) {
 	}
 	r := &replayer{state: state, datapath: datapath, tally: newTally(p)}
 	r.bans = newBanWatch(state, p, r.tally.addBan)
-	if err = datapath.Commit(func() error { return nil }); err == nil {
-		r.egress, err = datapath.Program(maps.Egress)
-	}
-	if err != nil {
+	if err := datapath.Commit(func() error { return nil }); err != nil {
 		r.close()
 		return nil, err
 	}
@@ -142,8 +137,8 @@ func (r *replayer) send(p *capture.Packet) error {
 		return nil
 	}
 	for frame := range r.framer.Frames(p) {
-		if _, err := r.egress.Run(&ebpf.RunOptions{Data: frame[:min(len(frame), egressBytes)]}); err != nil {
-			return fmt.Errorf("run a frame through the egress program: %w", err)
+		if err := r.datapath.Send(frame[:min(len(frame), egressBytes)]); err != nil {
+			return err
 		}
 	}
 	return nil
