@@ -259,7 +259,8 @@ func parseNumber(s string) float64 {
 // describeSteering says what the agent may do to the rule while it runs.
 func (r Rule) describeSteering() (lines []string) {
 	if r.WarmUp > 0 {
-		lines = append(lines, fmt.Sprintf("Warms up over %s: from %s of its rates when new, and from the old rate when raised.",
+		lines = append(lines, fmt.Sprintf(
+			"Warms up over %s: from %s of its rates when new, and from the old rate when raised.",
 			FormatDuration(r.WarmUp), FormatShare(r.WarmUpFrom())))
 	}
 	if a := r.Adapt; a != nil {

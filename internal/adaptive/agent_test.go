@@ -41,7 +41,7 @@ func newPortsLab(t *testing.T) *lab {
 
 func TestKilledAgentLeavesTheConfiguredLimits(t *testing.T) {
 	l := newPortsLab(t)
-	l.newKnob("9")
+	l.newKnob()
 	// The long wait between readings keeps the second rule from probing at the moment of the kill.
 	guarded := "adapt: {signal: " + knobSignal + ", every: 1s, min: 0.8, guard_after: 1s}"
 	agent := l.start("%s", ruleOn(80, adapting("min: 0.25"))+ruleOn(81, guarded)+ruleOn(82, "warm_up: 1h"))
@@ -63,7 +63,7 @@ func TestKilledAgentLeavesTheConfiguredLimits(t *testing.T) {
 
 func TestSignalIsLostAndFound(t *testing.T) {
 	l := newPortsLab(t)
-	knob := l.newKnob("9")
+	knob := l.newKnob()
 	agent := l.start("%s", ruleOn(80, adapting("min: 0.5")))
 	var shown string
 	l.Await("the cut to show", func() bool { // on a loaded machine, any one reading may be too slow
@@ -109,7 +109,7 @@ func TestHostSignalsAndReloads(t *testing.T) {
 
 func TestAutomaticGuardCoversOneRuleAndProbesItsWayOut(t *testing.T) {
 	l := newPortsLab(t)
-	knob := l.newKnob("9")
+	knob := l.newKnob()
 	agent := l.start("%s", ruleOn(80, adapting("min: 0.8, guard_after: 1s"))+ruleOn(81, ""))
 	l.Await("the guard", func() bool { return l.rule().Guard == client.GuardClosed && l.admitted(alice, web, 1) == 0 })
 	l.admits(1, alice, port(81), 1)
@@ -122,7 +122,7 @@ func TestAutomaticGuardCoversOneRuleAndProbesItsWayOut(t *testing.T) {
 
 func TestWhatWasOnlyObservedIsNotEnforced(t *testing.T) {
 	l := newPortsLab(t)
-	knob := l.newKnob("9")
+	knob := l.newKnob()
 	rule := ruleOn(80, adapting("min: 0.8, guard_after: 1s"))
 	l.start("%s\nmode: observe", rule)
 	l.Await("the guard", func() bool { return l.rule().Guard == client.GuardClosed })

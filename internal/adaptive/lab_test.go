@@ -131,9 +131,10 @@ const (
 	frozen     = "" // the knob does not answer
 )
 
-func (l *lab) newKnob(value string) *knob {
+// newKnob starts far over the target.
+func (l *lab) newKnob() *knob {
 	k := new(knob)
-	k.set(value)
+	k.set("9")
 	l.serve(netip.MustParseAddrPort("127.0.0.1:9090"), k)
 	return k
 }

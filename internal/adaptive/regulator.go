@@ -44,7 +44,8 @@ type regulator struct {
 
 // newRegulator starts from a scale, which is 1 unless it takes over a cut.
 func newRegulator(adapt *policy.Adapt, scale float64) *regulator {
-	r := &regulator{adapt: adapt, scale: max(scale, adapt.Min), state: client.Idle, missed: make([]int, len(adapt.Signals))}
+	r := &regulator{adapt: adapt, scale: max(scale, adapt.Min), state: client.Idle}
+	r.missed = make([]int, len(adapt.Signals))
 	if r.scale < 1 {
 		r.state = client.Throttled
 	}

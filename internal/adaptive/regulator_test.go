@@ -183,10 +183,15 @@ func TestRamps(t *testing.T) {
 		planned = planRamps(rule, c.limits, planned, now)
 		var got []float64
 		for _, limit := range planned {
-			got = append(got, math.Round(limit.ramp.at(now, rule.WarmUp)*perSecond(limit.Limit)))
+			got = append(got, math.Round(limit.ramp.at(now)*perSecond(limit.Limit)))
 		}
 		if !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v, want %v", c.what, got, c.want)
 		}
+	}
+
+	rule.WarmUp, now = time.Hour, now.Add(time.Minute)
+	if share := planRamps(rule, perRule(7, 2000, 500), planned, now)[2].ramp.at(now); share != 1 {
+		t.Errorf("a longer warm_up took a warm limit back to %v", share)
 	}
 }

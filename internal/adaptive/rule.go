@@ -108,7 +108,7 @@ func (r *steeredRule) stanceAt(now time.Time) stance {
 	}
 	factors := make([]float64, len(r.limits))
 	for i, limit := range r.limits {
-		warmth := limit.ramp.at(now, r.WarmUp)
+		warmth := limit.ramp.at(now)
 		factors[i] = max(warmth*cut, min(warmth, r.WarmUpFrom())) // together they stay above min
 	}
 	if slices.Min(factors) < 1 {

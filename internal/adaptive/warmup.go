@@ -9,16 +9,17 @@ import (
 
 // A ramp takes one limit from a share of its rate to all of it, in a straight line. The zero ramp is over.
 type ramp struct {
-	from  float64
-	start time.Time
+	from   float64
+	start  time.Time
+	length time.Duration
 }
 
-func (r ramp) at(now time.Time, length time.Duration) float64 {
+func (r ramp) at(now time.Time) float64 {
 	elapsed := now.Sub(r.start)
-	if elapsed >= length {
+	if elapsed >= r.length {
 		return 1
 	}
-	return r.from + (1-r.from)*elapsed.Seconds()/length.Seconds()
+	return r.from + (1-r.from)*elapsed.Seconds()/r.length.Seconds()
 }
 
 // A rampedLimit is a limit as the policy or the operator has set it, and how far it has warmed up.
@@ -36,13 +37,13 @@ func planRamps(rule policy.Rule, limits []policy.Limit, before []rampedLimit, no
 		switch {
 		case rule.WarmUp == 0 || !next.HasRate():
 		case len(before) == 0:
-			next.ramp = ramp{rule.WarmUpFrom(), now}
+			next.ramp = ramp{rule.WarmUpFrom(), now, rule.WarmUp}
 		case old == nil: // one more limit only tightens the rule
 		case perSecond(old.Limit) == perSecond(next.Limit):
 			next.ramp = old.ramp
 		default:
-			if reached := old.ramp.at(now, rule.WarmUp) * perSecond(old.Limit) / perSecond(next.Limit); reached < 1 {
-				next.ramp = ramp{reached, now}
+			if reached := old.ramp.at(now) * perSecond(old.Limit) / perSecond(next.Limit); reached < 1 {
+				next.ramp = ramp{reached, now, rule.WarmUp}
 			}
 		}
 	}
