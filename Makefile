@@ -1,6 +1,6 @@
 # docs/development.md describes the targets and the variables.
 
-TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client prometheus redis-server redis-sentinel fail2ban
+TEST_TOOLS     := iproute2 nftables tcpdump openssh-server openssh-client prometheus tmux redis-server redis-sentinel fail2ban
 BPF_TOOLS      := clang-19 llvm-19 libbpf-dev linux-libc-dev
 GUEST_TOOLS    := qemu-system-x86 busybox-static cpio kmod xz-utils
 PACKAGE_TOOLS  := qemu-system-x86 mmdebstrap e2fsprogs kmod xz-utils

@@ -51,6 +51,7 @@ type Packet struct {
 type Answer struct {
 	Decision
 	Packet Packet `json:"packet"`
+	About  string `json:"about"`           // the traffic that Packet stands for, such as "tcp/443"
 	Stray  bool   `json:"stray,omitempty"` // a TCP packet of no known connection, in place of a new connection
 	Match  string `json:"match,omitempty"` // what the rule matches, in words
 

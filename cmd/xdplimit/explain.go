@@ -14,7 +14,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/xdplimit/xdplimit/client"
-	"github.com/xdplimit/xdplimit/internal/top"
 	"github.com/xdplimit/xdplimit/maps"
 )
 
@@ -89,13 +88,12 @@ func describeExplanation(p *page, explanation client.Explanation) {
 
 // subject names the traffic that an answer is about.
 func subject(explanation client.Explanation, answer client.Answer) string {
-	switch reason := maps.Reason(answer.Reason); {
-	case reason == maps.ReasonAllow, reason == maps.ReasonBan, reason == maps.ReasonBlock:
+	switch maps.Reason(answer.Reason) {
+	case maps.ReasonAllow, maps.ReasonBan, maps.ReasonBlock:
 		return explanation.Address.String()
-	case answer.Stray:
-		return fmt.Sprintf("%s to %s, outside any known connection", explanation.Address, top.Service(answer.Packet))
+	default:
+		return fmt.Sprintf("%s to %s", explanation.Address, answer.About)
 	}
-	return fmt.Sprintf("%s to %s", explanation.Address, top.Service(answer.Packet))
 }
 
 var verdictWords = map[maps.Verdict]string{

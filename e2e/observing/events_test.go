@@ -2,6 +2,7 @@ package observing
 
 import (
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -13,24 +14,29 @@ import (
 )
 
 func TestEventsShowRefusalsBansAndChanges(t *testing.T) {
-	l := newLab(t, twoADay)
+	l := newLab(t, twoADay+blocking)
 	capture := filepath.Join(l.Dir, "refused.pcapng")
 	text, lines := l.follow("events", "--pcap", capture), l.follow("events", "--json")
 	began := time.Now()
-	l.send(3, syn(alice, 80), syn(victor, 22))
-	l.holds(text.until("ssh auto_ban")+text.until("240.1.0.1"), "drop tcp 240.1.0.1:40000 > 192.0.2.1:80: web limit 1",
+	l.send(3, syn(alice, 80))
+	l.send(3, syn(victor, 22))
+	l.holds(text.until("ssh auto_ban"), "drop tcp 240.1.0.1:40000 > 192.0.2.1:80: web limit 1",
 		"rule ssh banned 3fff:0:1::6 for 10min")
-	refusal := decode[client.Event](t, strings.SplitN(lines.until(`"refusal"`), "\n", 2)[0])
+	refusal := lastOf[client.Event](t, lines.until(`"refusal"`))
 	if refusal.Time.Before(began.Add(-time.Second)) || refusal.Time.After(time.Now().Add(time.Second)) {
 		t.Errorf("an event of %s is dated %s", began, refusal.Time)
 	}
 
-	l.Run("ban", mallory.String(), "--reason", "scans"+hostile)
+	l.Run("ban", mallory.String(), "--reason", oddReason)
 	l.Run("limit", "set", "web", "--rate", "9/s")
 	l.Run("reload")
-	l.holds(text.until("policy reloaded"), `change: banned address="241.0.0.66"`, `reason="scans\x1b[2J`, "change: limit set")
-	l.holds(lines.until("policy reloaded"), `"reason":"scans\u001b[2J`)
-	l.holds(l.agent.Log(), `msg="banned automatically" address=3fff:0:1::6`, `reason="scans\x1b[2J`)
+	l.WriteFile("bad.txt", "240.8.0.0/16\nnonsense\n")
+	l.Try("reload")
+	reason := strconv.Quote(oddReason)
+	l.holds(text.until("warning: reload failed"),
+		`change: banned address="241.0.0.66"`, "reason="+reason, "change: limit set", "change: policy reloaded", oddShown)
+	l.holds(lines.until("reload failed"), `"reason":`+reason, `odd\u001b[2J`)
+	l.holds(l.agent.Log(), `msg="banned automatically" address=3fff:0:1::6`, "reason="+reason, oddShown)
 
 	text.interrupt()
 	l.holds(testnet.Run(t, l.Namespace, "sh", "-c", `tcpdump -nr - <"$0"`, capture),
@@ -83,7 +89,7 @@ func TestAFloodOfBansIsCounted(t *testing.T) {
 	l.Run("ban", mallory.String())
 	placed, told := l.Status().Tables.AutoBans, uint64(0)
 	for changed := false; told < placed || !changed; {
-		event := decode[client.Event](t, stuck.until(""))
+		event := lastOf[client.Event](t, stuck.until(""))
 		changed = changed || event.Message == "banned"
 		if told += event.Lost; event.Kind == client.EventAutoBan {
 			told++

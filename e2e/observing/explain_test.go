@@ -9,6 +9,7 @@ import (
 
 	"github.com/xdplimit/xdplimit/client"
 	"github.com/xdplimit/xdplimit/internal/netlab"
+	"github.com/xdplimit/xdplimit/internal/testframe"
 )
 
 const small = "capacity: {sources: 4000, flows: 4000, bans: 4000}\n"
@@ -23,8 +24,8 @@ const twoADay = small + `rules:
 `
 
 func TestExplainNamesWhatDecides(t *testing.T) {
-	l := newLab(t, twoADay+"allow: 240.9.0.0/16\nblock: [{file: bad.txt}]", "bad.txt", "240.8.0.0/16\n")
-	l.holds(l.Run("explain", "240.8.1.1"), "240.8.1.1: dropped, as it is in the block list", l.Dir+"/bad.txt")
+	l := newLab(t, twoADay+"allow: 240.9.0.0/16\n"+blocking)
+	l.holds(l.Run("explain", "240.8.1.1"), "240.8.1.1: dropped, as it is in the block list", oddShown)
 	l.holds(l.Run("explain", "240.9.0.0/24"), "first address", "240.9.0.0: passes, as it is allowed", "the policy itself")
 
 	for range 3 {
@@ -41,8 +42,8 @@ func TestExplainNamesWhatDecides(t *testing.T) {
 	l.holds(l.Run("explain", victor.String()), "tcp/80: passes", "tcp/22: dropped, under an automatic ban",
 		"ban of 3fff:0:1::/64, by rule ssh", "passes, as no rule matches")
 
-	l.Run("ban", "241.0.0.0/24", "--permanent", "--reason", "scans"+hostile, "--tag", "ops")
-	l.holds(l.Run("explain", mallory.String()), "an operator has banned it", `241.0.0.0/24, by ops, expires never: scans\x1b[2J`)
+	l.Run("ban", "241.0.0.0/24", "--permanent", "--reason", oddReason, "--tag", "ops")
+	l.holds(l.Run("explain", mallory.String()), "an operator has banned it", "241.0.0.0/24, by ops, expires never: "+oddReason)
 	l.Run("allow", mallory.String(), "--for", "2h")
 	l.holds(l.Run("explain", mallory.String()), "passes, as `xdplimit allow` has freed it until")
 
@@ -95,7 +96,10 @@ func TestExplainReachesEachRuleThatCouldApply(t *testing.T) {
 			t.Errorf("%+v: got the rules %q, want %q", c.request, rules, c.rules)
 		}
 	}
-	t.Log(l.Run("explain", bob.String()))
+	l.holds(l.Run("explain", bob.String()), "to udp, from port 123: dropped", "to tcp/8000: rejected", "to icmp: passes",
+		"to tcp/443 at 203.0.113.5: passes", "to tcp/8001, outside any known connection: passes", "to anything else: passes")
+	l.send(5, testframe.UDP(netip.AddrPortFrom(bob, 999), netip.AddrPortFrom(netlab.IPv4.Server, 53)).Frame())
+	l.holds(l.Run("explain", bob.String(), "--port", "53"), "0 of 5 left; the next within 1m15s")
 }
 
 func TestWatchCountsEveryPacket(t *testing.T) {

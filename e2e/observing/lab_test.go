@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -15,6 +16,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"github.com/xdplimit/xdplimit/bench/traffic"
+	"github.com/xdplimit/xdplimit/client"
 	"github.com/xdplimit/xdplimit/internal/netlab"
 	"github.com/xdplimit/xdplimit/internal/testagent"
 	"github.com/xdplimit/xdplimit/internal/testframe"
@@ -29,8 +31,15 @@ var (
 	victor  = netip.MustParseAddr("3fff:0:1::6")
 )
 
-// hostile is what a user may type into a reason, or name a file.
-const hostile = "\x1b[2J\x1b]0;owned\a"
+// Text that must stay text. Every lab's files are in a folder of this name.
+const (
+	oddFolder = "odd\x1b[2J"
+	oddShown  = `odd\x1b[2J/bad.txt`
+	oddReason = `scans" level=ERROR %s`
+)
+
+// blocking is the line of a policy for the list that each lab has, which holds 240.8.0.0/16 and 3fff:8::/32.
+const blocking = "block: [{file: bad.txt}]\n"
 
 // A lab is a running agent. Its packets are test runs of the attached program, so none is on any wire.
 type lab struct {
@@ -40,16 +49,18 @@ type lab struct {
 	pair  *netlab.Pair
 }
 
-func newLab(tb testing.TB, policy string, files ...string) *lab {
+func newLab(tb testing.TB, policy string) *lab {
 	tb.Helper()
 	if t, ok := tb.(*testing.T); ok {
 		t.Parallel()
 	}
 	pair := testnet.NewPair(tb)
 	l := &lab{Host: testagent.New(tb, pair.Server), tb: tb, pair: pair}
-	for i := 0; i < len(files); i += 2 {
-		l.WriteFile(files[i], files[i+1])
-	}
+	l.Dir = filepath.Join(l.Dir, oddFolder)
+	must(tb, os.Mkdir(l.Dir, 0o700))
+	l.Client = client.New(l.Socket())
+	tb.Cleanup(l.Client.Close)
+	l.WriteFile("bad.txt", "240.8.0.0/16\n3fff:8::/32\n")
 	l.WritePolicy(policy)
 	l.agent = l.Start("-i", netlab.ServerInterface, "--attach", "native")
 	return l
@@ -141,6 +152,12 @@ func decode[Value any](tb testing.TB, text string) (value Value) {
 	tb.Helper()
 	must(tb, json.Unmarshal([]byte(text), &value))
 	return value
+}
+
+// lastOf decodes the last line.
+func lastOf[Value any](tb testing.TB, lines string) Value {
+	tb.Helper()
+	return decode[Value](tb, lines[strings.LastIndex(strings.TrimSpace(lines), "\n")+1:])
 }
 
 // A follower is a command that prints lines until it is stopped.

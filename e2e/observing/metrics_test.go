@@ -40,7 +40,7 @@ func promtool(tb testing.TB, input string, args ...string) {
 func TestEveryDashboardQueryHasData(t *testing.T) {
 	l := newLab(t, twoADay+`  - {name: trial, match: {protocol: tcp, ports: 443}, limits: [{connections: 1/s, observe: true}]}
   - {name: api, match: {protocol: tcp, ports: 8080}, limits: [{connections: 100/s}], warm_up: 1min}
-block: [{file: bad.txt}]`, "bad.txt", "240.8.0.0/16\n")
+`+blocking)
 	l.keepSending(syn(alice, 80), syn(mallory, 22), syn(bob, 443), syn(victor, 8080), syn(alice, 81))
 	alerts, err := filepath.Abs(alertsFile)
 	must(t, err)
@@ -63,7 +63,8 @@ block: [{file: bad.txt}]`, "bad.txt", "240.8.0.0/16\n")
 			prometheus.Await(fmt.Sprintf("(%s) >= 0", variables.Replace(target.Expr))) // NaN is no data
 		}
 	}
-	if pending := prometheus.Query("ALERTS"); len(pending) > 0 {
+	// Nothing answers the SYNs of a test run.
+	if pending := prometheus.Query(`ALERTS{alertname!="XdplimitRepliesUnseen"}`); len(pending) > 0 {
 		t.Errorf("a healthy agent raises %v", pending)
 	}
 	l.WritePolicy("rules: nonsense")
@@ -92,7 +93,7 @@ func TestEachAlertFiresAndStaysQuiet(t *testing.T) {
 }
 
 func TestMetricsOfTablesLimitsAndFiles(t *testing.T) {
-	l := newLab(t, twoADay+"block: [{file: bad.txt}]", "bad.txt", "240.8.0.0/16\n")
+	l := newLab(t, twoADay+blocking)
 	weekAgo := time.Now().Add(-7 * 24 * time.Hour)
 	must(t, os.Chtimes(filepath.Join(l.Dir, "bad.txt"), weekAgo, weekAgo))
 	l.Run("reload")
@@ -113,6 +114,6 @@ func TestMetricsOfTablesLimitsAndFiles(t *testing.T) {
 		`xdplimit_limit_burst{limit="1",rule="web",setting="configured"} 2`+"\n",
 		`xdplimit_limit_rate{limit="1",rule="ssh",setting="configured"} 1.157`,
 		`xdplimit_limit_rate{limit="1",rule="ssh",setting="effective"} 0.5`+"\n",
-		`xdplimit_list_age_seconds{list="block",source="`+l.Dir+`/bad.txt"} 604`,
+		`odd\\x1b[2J/bad.txt"} 604`,
 	)
 }

@@ -2,6 +2,7 @@ package observing
 
 import (
 	"math"
+	"net/netip"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -104,19 +105,19 @@ func (t terminal) press(keys, want string) (screen string) {
 }
 
 func TestTopInATerminal(t *testing.T) {
-	l := newLab(t, twoADay)
-	l.Run("ban", victor.String(), "--reason", "scans"+hostile)
+	l := newLab(t, twoADay+blocking)
+	blocked := netip.MustParseAddr("3fff:8::1")
 	l.send(2, syn(mallory, 80))
-	l.keepSending(slices.Concat(slices.Repeat([][]byte{syn(mallory, 80), syn(mallory, 80), syn(victor, 80)}, 3),
+	l.keepSending(slices.Concat(slices.Repeat([][]byte{syn(mallory, 80), syn(mallory, 80), syn(blocked, 80)}, 3),
 		[][]byte{syn(alice, 81)})...)
 	term := l.openTerminal("top")
 	l.holds(term.press("", "240.1.0.1"), "xdplimit is enforcing", "241.0.0.66", "tcp/80 web limit 1", "█", "q quit")
 	term.press("Tab", "241.0.0.0/24")
-	term.press("Tab Down e", `scans\x1b[2J`)
+	l.holds(term.press("Tab Down e", "is in the block list"), `odd\x1b[2J`)
 	term.press("Space Up e", "over limit 1 of rule web")
 	term.press("Space b", "Ban 241.0.0.66 for 1h")
 	term.press("n", "q quit")
-	if bans := l.Status().Bans.Operator; bans != 1 {
+	if bans := l.Status().Bans.Operator; bans != 0 {
 		t.Errorf("%d bans after a no", bans)
 	}
 	term.press("b y", "xdplimit unban 241.0.0.66")

@@ -3,7 +3,6 @@
 package explain
 
 import (
-	"iter"
 	"net/netip"
 	"slices"
 	"time"
@@ -77,7 +76,7 @@ func (f Filter) answers(q question) ([]client.Answer, error) {
 		if !f.admits(rule.Match.From, q.source) {
 			continue
 		}
-		found, err := f.reach(f.probes(q, rule.Match, f.Policy.Rules[:i]), rule, limits)
+		found, err := f.reach(q, rule, f.Policy.Rules[:i], limits)
 		if err != nil {
 			return nil, err
 		}
@@ -86,13 +85,18 @@ func (f Filter) answers(q question) ([]client.Answer, error) {
 	if q.port != 0 && len(q.protocols) == 0 {
 		q.protocols = []policy.Protocol{policy.TCP} // which is what a port alone usually means
 	}
-	rest, err := f.reach(f.probes(q, policy.Match{}, f.Policy.Rules), policy.Rule{}, nil)
+	rest, err := f.reach(q, policy.Rule{}, f.Policy.Rules, nil)
+	if len(rest) > 0 && q.port == 0 && len(answers) > 0 {
+		rest[0].About = "anything else"
+	}
 	return append(answers, rest...), err
 }
 
 // reach answers for the first probe that the rule decides. The zero rule stands for none.
-func (f Filter) reach(probes iter.Seq[probe], rule policy.Rule, limits []maps.LimitState) ([]client.Answer, error) {
-	for p := range probes {
+func (f Filter) reach(
+	q question, rule policy.Rule, earlier []policy.Rule, limits []maps.LimitState,
+) ([]client.Answer, error) {
+	for p := range f.probes(q, rule.Match, earlier) {
 		first, err := f.ask(p, rule, limits)
 		if err != nil {
 			return nil, err
@@ -100,11 +104,13 @@ func (f Filter) reach(probes iter.Seq[probe], rule policy.Rule, limits []maps.Li
 		if first.Rule != rule.Name {
 			continue
 		}
+		first.About = p.about(q, rule.Match)
 		countsStrays := slices.ContainsFunc(rule.Limits, func(l policy.Limit) bool { return l.Counts == policy.Strays })
 		if p.stray = countsStrays && p.Protocol == policy.TCP; !p.stray {
 			return []client.Answer{first}, nil
 		}
 		stray, err := f.ask(p, rule, limits)
+		stray.About = first.About + ", outside any known connection"
 		return []client.Answer{first, stray}, err
 	}
 	return nil, nil

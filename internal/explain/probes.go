@@ -134,6 +134,24 @@ func (f Filter) destinations(q question, match policy.Match) []netip.Addr {
 	return found
 }
 
+// about describes the probe by what the question or the match has fixed. The rest of it is made up.
+func (p probe) about(q question, match policy.Match) string {
+	about := p.Protocol.String()
+	switch {
+	case q.port != 0 || len(match.Ports) > 0:
+		about += fmt.Sprintf("/%d", p.Local.Port())
+	case len(q.protocols) == 0 && len(match.Protocols) == 0:
+		about = "anything"
+	}
+	if q.to.IsValid() || len(match.To) > 0 {
+		about += " at " + p.Local.Addr().String()
+	}
+	if len(match.SourcePorts) > 0 {
+		about += fmt.Sprintf(", from port %d", p.Remote.Port())
+	}
+	return about
+}
+
 // frame returns the first packet of the probe's connection, or a stray.
 func (p probe) frame() ([]byte, error) {
 	from, to, protocol := p.Remote.Addr().AsSlice(), p.Local.Addr().AsSlice(), layers.IPProtocol(p.Protocol)

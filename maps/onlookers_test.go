@@ -1,0 +1,210 @@
+package maps_test
+
+import (
+	"errors"
+	"math"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+const onlookedPolicy = `rules:
+  - {name: bucket, match: {protocol: tcp, ports: 80}, limits: [{connections: 1/h, burst: 4}]}
+  - {name: window, match: {protocol: tcp, ports: 81}, limits: [{connections: 4/h, algorithm: sliding-window}]}
+  - {name: ceiling, match: {protocol: tcp, ports: 82}, limits: [{connections: 1/h, burst: 8, per: rule}]}
+  - {name: flows, match: {protocol: udp, ports: 83}, limits: [{connections: 1/h, burst: 4}]}
+  - {name: closed, match: {protocol: tcp, ports: 84}, action: drop}
+`
+
+// samples returns those that the kernel takes while traffic runs. A refusal marks their end.
+func (r rig) samples(traffic func()) (samples []maps.Event) {
+	r.t.Helper()
+	events, err := r.Events()
+	check(r.t, err)
+	defer events.Close()
+	traffic()
+	last := synTo(84, ipv4.client())
+	r.deliver(last.Frame())
+	for {
+		event, err := events.Read()
+		check(r.t, err)
+		switch {
+		case event.Remote == last.From && event.Kind == maps.EventRefusal:
+			return samples
+		case event.Remote != last.From && event.Kind == maps.EventSample:
+			samples = append(samples, event)
+		}
+	}
+}
+
+func TestSamplesComeOnlyWhileAskedFor(t *testing.T) {
+	r, p := sharedRig(t, onlookedPolicy), synTo(80, ipv6.client())
+	r.equal("samples before", len(r.samples(func() { r.passes(2, p) })), 0)
+
+	check(t, r.Sample(time.Second))
+	var verdicts []maps.Verdict
+	for _, sample := range r.samples(func() { r.passes(3, p) }) {
+		if sample.Remote != p.From || sample.Rule != "bucket" || sample.Weight != 1 || sample.Bytes != len(p.Frame()) {
+			t.Errorf("got %+v", sample)
+		}
+		verdicts = append(verdicts, sample.Verdict)
+	}
+	if want := []maps.Verdict{maps.Pass, maps.Pass, maps.Drop}; !slices.Equal(verdicts, want) {
+		t.Errorf("got %v, want %v", verdicts, want)
+	}
+
+	r.wait(time.Second)
+	r.equal("samples after", len(r.samples(func() { r.passes(2, p) })), 0)
+}
+
+func TestSamplesOfAFloodAreFewAndWeighAsMuch(t *testing.T) {
+	skipUnderEmulation(t)
+	const steps, each = 1000, 100
+	r, heavy, light := sharedRig(t, onlookedPolicy), synTo(9, ipv4.client()), synTo(9, ipv4.client())
+	check(t, r.Sample(time.Hour))
+	samples := r.samples(func() {
+		for range steps {
+			r.passes(each*3/4, heavy)
+			r.passes(each/4, light)
+			r.wait(time.Millisecond / 2)
+		}
+	})
+	weights := map[netip.AddrPort]int{}
+	for _, sample := range samples {
+		weights[sample.Remote] += int(sample.Weight)
+	}
+	// The kernel's dice take no seed. The bounds are six standard deviations or more away.
+	r.between("samples", len(samples), 500, steps*each/20)
+	r.between("the heavy source", weights[heavy.From], 50_000, 100_000)
+	r.between("the light source", weights[light.From], 10_000, 40_000)
+}
+
+func (r rig) watch(prefix netip.Prefix) *maps.Watch {
+	r.t.Helper()
+	watch, err := r.Watch(prefix)
+	check(r.t, err)
+	r.t.Cleanup(func() { check(r.t, watch.Close()) })
+	return watch
+}
+
+func (r rig) watched(watch *maps.Watch, passed, dropped int) {
+	r.t.Helper()
+	counters, err := watch.Counters()
+	check(r.t, err)
+	got := map[maps.Verdict]int{}
+	for _, c := range counters {
+		got[c.Verdict] += int(c.Packets)
+	}
+	r.equal("watched and passed", got[maps.Pass], passed)
+	r.equal("watched and dropped", got[maps.Drop], dropped)
+}
+
+func TestAWatchCountsItsPrefixAndNoOther(t *testing.T) {
+	sharedRig(t, onlookedPolicy).eachFamily(func(r rig, f family) {
+		source, subnetBits := f.client(), map[family]int{ipv4: 24, ipv6: 48}[f]
+		alone, subnet := r.watch(only(source)), r.watch(netip.PrefixFrom(source, subnetBits).Masked())
+		everyIPv6 := r.watch(netip.MustParsePrefix("::/0"))
+		r.passes(10, synTo(80, source))
+		r.passes(5, synTo(80, neighbour(source, 1)))
+		r.passes(5, synTo(80, f.client()))
+		r.explain(synTo(80, source).Frame())
+		r.watched(alone, 4, 6)
+		r.watched(subnet, 8, 7)
+		if f == ipv4 {
+			r.watched(everyIPv6, 0, 0)
+		} else {
+			r.watched(everyIPv6, 12, 8)
+		}
+	})
+}
+
+func TestAWatchLastsWhileItIsRead(t *testing.T) {
+	r, source := sharedRig(t, onlookedPolicy), ipv4.client()
+	watch := r.watch(only(source))
+	for i := range 3 {
+		r.wait(9 * time.Second)
+		r.passes(1, synTo(9, source))
+		r.watched(watch, i+1, 0)
+	}
+	r.wait(11 * time.Second)
+	r.passes(1, synTo(9, source))
+	r.watched(watch, 3, 0)
+}
+
+func TestAWatchsPlaceIsGivenOnEmpty(t *testing.T) {
+	r, source := sharedRig(t, onlookedPolicy), ipv4.client()
+	first, second := r.watch(only(source)), r.watch(only(source))
+	r.watch(only(source))
+	r.watch(only(source))
+	if _, err := r.Watch(only(source)); !errors.Is(err, maps.ErrTooManyWatches) {
+		t.Fatalf("a fifth watch gave %v", err)
+	}
+	r.passes(2, synTo(9, source))
+	check(t, first.Close())
+	heir := r.watch(only(source))
+	check(t, first.Close())
+	r.passes(1, synTo(9, source))
+	r.watched(heir, 1, 0)
+	r.watched(second, 3, 0)
+}
+
+func (r rig) occupancy() maps.Occupancy {
+	r.t.Helper()
+	occupancy, err := r.Occupancy()
+	check(r.t, err)
+	return occupancy
+}
+
+func TestOccupancyOfSmallTablesIsExact(t *testing.T) {
+	r := sharedRig(t, onlookedPolicy)
+	for _, port := range []uint16{80, 81} {
+		r.passes(5, synTo(port, ipv4.client()))
+		r.passes(2, synTo(port, ipv6.client()))
+	}
+	r.passes(2, synTo(82, ipv4.client()))
+	for range 3 {
+		r.passes(1, udpTo(83, ipv4.client()))
+	}
+	got := r.occupancy()
+	r.equal("flows", got.Flows, 3)
+	r.equal("sources", got.Sources, 5)
+	r.between("capacity for sources", got.SourceCapacity, capacity, capacity*11/10)
+	r.between("capacity for flows", got.FlowCapacity, capacity, capacity*11/10)
+	for i, want := range []maps.LimitOccupancy{
+		{Rule: "bucket", Number: 1, Keys: 2, Refused: 1, Fill: 0.25},
+		{Rule: "window", Number: 1, Keys: 2, Refused: 1, Fill: 0.25},
+		{Rule: "ceiling", Number: 1, Keys: 1, Fill: 0.75},
+		{Rule: "flows", Number: 1, Keys: 3, Fill: 0.75},
+	} {
+		limit := got.Limits[i]
+		if math.Abs(limit.Fill-want.Fill) < 0.05 {
+			limit.Fill = want.Fill
+		}
+		if limit != want {
+			t.Errorf("got %+v, want %+v", limit, want)
+		}
+	}
+
+	r.wait(day)
+	got = r.occupancy()
+	r.equal("entries a day later", got.Sources+got.Flows, 0)
+	for _, limit := range got.Limits {
+		if limit.Keys != 0 || limit.Fill != 1 {
+			t.Errorf("a day later, got %+v", limit)
+		}
+	}
+}
+
+func TestOccupancyOfLargeTablesIsClose(t *testing.T) {
+	skipUnderEmulation(t)
+	const sources = 60_000
+	r := newRig(t, onlookedPolicy+"capacity: {sources: 100000, flows: 100000}")
+	r.equal("admitted", r.floodOf(udpTo(83, ipv4.client())).send(sources), sources)
+	got := r.occupancy()
+	r.between("sources", got.Sources, sources*9/10, sources*11/10)
+	r.between("flows", got.Flows, sources*9/10, sources*11/10)
+	r.equal("keys", got.Limits[3].Keys, got.Sources)
+}
