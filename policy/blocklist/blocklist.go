@@ -114,12 +114,15 @@ func Read(r io.Reader, name string) (*List, error) {
 // It fails for input that is unreadable, cut off or too large; such an error quotes none of the input.
 // Where bad lines outnumber the entries by a thousand, it stops and returns what it has.
 func ReadTolerant(r io.Reader, name string) (*List, error) {
-	c := &collector{name: name}
+	return (&collector{name: name}).collect(r)
+}
+
+func (c *collector) collect(r io.Reader) (*List, error) {
 	if err := c.read(r); err != nil && !errors.Is(err, errHopeless) {
 		if errors.As(err, new(Problem)) {
 			return nil, err
 		}
-		return nil, fmt.Errorf("%s: %w", name, err)
+		return nil, fmt.Errorf("%s: %w", c.name, err)
 	}
 	list := c.list
 	list.Addresses, list.Guarded, list.LeftOut = c.guard.sets()
@@ -137,6 +140,9 @@ type collector struct {
 	name  string
 	list  List
 	guard privateGuard
+
+	keepEntries bool
+	entries     []netipx.IPRange
 }
 
 func (c *collector) read(r io.Reader) error {
@@ -165,6 +171,9 @@ func (c *collector) add(entry netipx.IPRange) error {
 		return errTooManyEntries
 	}
 	c.guard.add(entry)
+	if c.keepEntries {
+		c.entries = append(c.entries, entry)
+	}
 	return nil
 }
 

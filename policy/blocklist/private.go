@@ -30,8 +30,9 @@ type privateGuard struct {
 	covered      []netipx.IPRange
 }
 
-func (g *privateGuard) add(entry netipx.IPRange) {
-	ranges, builder := private6, &g.narrow
+// privateInside returns the private ranges that an entry covers whole.
+func privateInside(entry netipx.IPRange) (covered []netipx.IPRange) {
+	ranges := private6
 	if entry.From().Is4() {
 		ranges = private4
 	}
@@ -39,9 +40,16 @@ func (g *privateGuard) add(entry netipx.IPRange) {
 		if entry.To().Less(private.To()) {
 			break
 		}
-		if private.From().Less(entry.From()) {
-			continue
+		if !private.From().Less(entry.From()) {
+			covered = append(covered, private)
 		}
+	}
+	return covered
+}
+
+func (g *privateGuard) add(entry netipx.IPRange) {
+	builder := &g.narrow
+	for _, private := range privateInside(entry) {
 		builder = &g.wide
 		if !slices.Contains(g.covered, private) {
 			g.covered = append(g.covered, private)
@@ -50,21 +58,26 @@ func (g *privateGuard) add(entry netipx.IPRange) {
 	builder.Add(entry)
 }
 
+func subtract(ranges, removed []netipx.IPRange) []netipx.IPRange {
+	var builder netipx.IPSetBuilder
+	for _, r := range ranges {
+		builder.AddRange(r)
+	}
+	for _, r := range removed {
+		builder.RemoveRange(r)
+	}
+	rest, _ := builder.IPSet() // fails only for invalid ranges
+	return rest.Ranges()
+}
+
 // sets returns the addresses as written, those that the guard lets through, and the ranges left out.
 func (g *privateGuard) sets() (written, guarded *addrset.Set, leftOut []netip.Prefix) {
 	narrow, wide := g.narrow.Set(), g.wide.Set()
 	if wide.IsEmpty() {
 		return narrow, narrow, nil
 	}
-	var public netipx.IPSetBuilder
-	for r := range wide.Ranges() { // few: each holds a private range of its own
-		public.AddRange(r)
-	}
-	for _, r := range g.covered {
-		public.RemoveRange(r)
-	}
-	rest, _ := public.IPSet() // fails only for invalid ranges
+	public := subtract(slices.Collect(wide.Ranges()), g.covered) // few: each holds a private range of its own
 	return addrset.Union(narrow, wide),
-		addrset.Union(narrow, addrset.FromRanges(rest.Ranges())),
+		addrset.Union(narrow, addrset.FromRanges(public)),
 		slices.Collect(addrset.FromRanges(g.covered).Prefixes())
 }
