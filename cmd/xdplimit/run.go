@@ -60,6 +60,8 @@ Ctrl-C detaches. SIGTERM and a crash leave the filter in force, for the next age
 	e.setting(flags, &o.attach, "attach", string(loader.Auto), "`mode`: auto, native, generic or tc")
 	e.setting(flags, &o.config.MetricsListen, "metrics-listen", "127.0.0.1:9847",
 		"`address` for /metrics and /healthz, or off")
+	e.setting(flags, &o.config.AppGroup, "app-group", "", "a `group` whose programs may report abusers, for timed bans")
+	e.setting(flags, &o.config.AppSocket, "app-socket", client.DefaultAppSocket, "with --app-group: its socket's `path`")
 	e.setting(flags, &o.logFormat, "log-format", "text", "`format` of the log: text or json")
 	return cmd
 }
@@ -90,6 +92,9 @@ func (o *runOptions) complete(e *env, byRate bool) (config agent.Config, err err
 	config.Interfaces, config.Observe = o.rule.Interfaces, o.rule.Observe
 	if config.MetricsListen == "off" {
 		config.MetricsListen = ""
+	}
+	if config.AppGroup == "" && config.AppSocket != client.DefaultAppSocket {
+		return config, usageErrorf("--app-socket goes with --app-group: name the group that may use the socket")
 	}
 	if config.Attach, err = loader.ParseMode(o.attach); err != nil {
 		return config, usageErrorf("%v", err)

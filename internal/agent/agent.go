@@ -34,6 +34,8 @@ type Config struct {
 	PinDir        string
 	StateDir      string
 	MetricsListen string // empty for none
+	AppGroup      string // who may report abusers; empty for nobody
+	AppSocket     string
 
 	Version string
 	Log     *slog.Logger
@@ -50,6 +52,7 @@ type Agent struct {
 	feeds   *feeds.Feeds
 	events  *maps.EventReader
 	servers []server
+	inbox   inbox // empty for good without an AppGroup
 	revert  *time.Timer
 	stopped chan struct{}
 	stopErr error // of a failed Detach; set before stopped is closed

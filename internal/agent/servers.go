@@ -18,13 +18,16 @@ type server struct {
 	http     *http.Server
 }
 
-// listen takes the socket and the metrics port. Whoever connects waits until serve.
+// listen takes the sockets and the metrics port. Whoever connects waits until serve.
 func (a *Agent) listen(ctx context.Context) error {
 	listener, err := api.Listen(ctx, a.cfg.Socket)
 	if err != nil {
 		return err
 	}
 	a.servers = append(a.servers, server{listener, api.NewServer(a, api.Patience, a.log)})
+	if err := a.listenForApps(ctx); err != nil {
+		return err
+	}
 	if a.cfg.MetricsListen == "" {
 		return nil
 	}

@@ -40,6 +40,7 @@ func Start(ctx context.Context, cfg Config) (*Agent, error) {
 	a.publish()
 	_ = a.inTurn(func() error { a.keepFleet(); return nil }) // a turn, since the fleet starts to take its own
 	a.followEvents()
+	go a.followReports()
 	a.serve()
 	return a, nil
 }

@@ -60,7 +60,10 @@ func NewServer(agent Agent, patience time.Duration, log *slog.Logger) *http.Serv
 	mux.Handle("GET /v1/flows", listing(agent.Flows))
 	mux.Handle("POST /v1/detach", answer(detach))
 	serveObserver(mux, agent)
+	return newServer(mux, patience, log)
+}
 
+func newServer(mux *http.ServeMux, patience time.Duration, log *slog.Logger) *http.Server {
 	return &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			mux.ServeHTTP(patientWriter{w, patience}, r)

@@ -7,6 +7,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/xdplimit/xdplimit/client"
 	"github.com/xdplimit/xdplimit/internal/plaintext"
 	"github.com/xdplimit/xdplimit/internal/store"
 )
@@ -98,11 +99,14 @@ func (b *Banned) count(ban store.Ban, held []store.Ban, now time.Time) {
 }
 
 func (l *Ledger) check(r Request, now time.Time) ([]netip.Prefix, error) {
-	if err := checkText("reason", r.Reason, MaxReasonLength); err != nil {
+	if err := CheckReason(r.Reason); err != nil {
 		return nil, err
 	}
 	if err := checkText("tag", r.Tag, MaxTagLength); err != nil {
 		return nil, err
+	}
+	if r.Tag == ReportTag {
+		return nil, fmt.Errorf("%w: the tag %q is for the bans that applications ask for; choose another", ErrInvalid, r.Tag)
 	}
 	if r.Permanent && r.For != 0 {
 		return nil, fmt.Errorf("%w: give --for or --permanent, not both", ErrInvalid)
@@ -118,8 +122,8 @@ func (l *Ledger) check(r Request, now time.Time) ([]netip.Prefix, error) {
 	for _, p := range prefixes {
 		if allowed.holds(p) {
 			by, _ := allowed.meet(p)
-			return nil, fmt.Errorf("%s is %w, so a ban would not hold; end the allowance of %s first, or wait until %s",
-				p, ErrAllowed, by, l.allowances[by].End.Format(time.RFC3339))
+			return nil, fmt.Errorf("%s is %w, so a ban would not hold; run `xdplimit allow %s --end` first, or wait until %s",
+				client.Address(p), ErrAllowed, client.Address(by), l.allowances[by].End.Format(time.RFC3339))
 		}
 	}
 	return prefixes, nil
@@ -131,6 +135,9 @@ func checkDuration(d time.Duration) error {
 	}
 	return nil
 }
+
+// CheckReason refuses a text that a ban cannot have as its reason.
+func CheckReason(reason string) error { return checkText("reason", reason, MaxReasonLength) }
 
 func checkText(name, text string, limit int) error {
 	if n := utf8.RuneCountInString(text); n > limit {

@@ -136,5 +136,5 @@ func CheckFleetBan(r store.FleetBan) error {
 	if !r.Prefix.IsValid() || r.Prefix != r.Prefix.Masked() || r.Prefix.Addr().Is4In6() {
 		return fmt.Errorf("%w: %s is no canonical prefix", ErrInvalid, r.Prefix)
 	}
-	return errors.Join(checkText("reason", r.Reason, MaxReasonLength), checkText("tag", r.Owner, MaxTagLength))
+	return errors.Join(CheckReason(r.Reason), checkText("tag", r.Owner, MaxTagLength))
 }

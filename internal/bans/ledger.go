@@ -31,6 +31,7 @@ type Ledger struct {
 	bans       map[netip.Prefix][]store.Ban // one for each tag
 	allowances map[netip.Prefix]store.Allowance
 	autoBans   map[autoKey]savedAutoBan
+	reported   map[netip.Prefix]store.Ban // those of bans that have ReportTag
 
 	expiry expiry
 
@@ -52,6 +53,7 @@ func Open(s *store.Store, kernel Kernel, clock Clock) (*Ledger, error) {
 		bans:       make(map[netip.Prefix][]store.Ban, len(records.Bans)),
 		allowances: make(map[netip.Prefix]store.Allowance, len(records.Allowances)),
 		autoBans:   make(map[autoKey]savedAutoBan, len(records.AutoBans)),
+		reported:   map[netip.Prefix]store.Ban{},
 	}
 	l.apply(store.Change{Put: records})
 	for _, ban := range records.AutoBans {
@@ -156,9 +158,9 @@ func remaining(ban store.Ban, now time.Time) time.Duration {
 	return max(0, ban.End.Sub(now))
 }
 
-// commit makes a change in the kernel and the store, or in neither. The kernel goes first: it acts at once, and a
-// crash before the write leaves nothing that the next start does not put right.
-func (l *Ledger) commit(change store.Change, now instant) error {
+// commitExactly makes a change in the kernel and the store, or in neither. The kernel goes first: it acts at once,
+// and a crash before the write leaves nothing that the next start does not put right.
+func (l *Ledger) commitExactly(change store.Change, now instant) error {
 	touched := slices.Concat(prefixesOf(change.Delete), prefixesOf(change.Put))
 	undo := store.Change{Delete: change.Put, Put: l.apply(change)}
 	if err := l.kernel.Override(l.overrides(touched, now.wall)); err != nil {
@@ -185,6 +187,9 @@ func (l *Ledger) apply(change store.Change) (displaced store.Records) {
 	for _, ban := range change.Put.Bans {
 		displaced.Bans = l.takeBan(ban, displaced.Bans)
 		l.bans[ban.Prefix] = append(l.bans[ban.Prefix], ban)
+		if isReported(ban) {
+			l.reported[ban.Prefix] = ban
+		}
 	}
 	for _, allowance := range slices.Concat(change.Delete.Allowances, change.Put.Allowances) {
 		if old, ok := l.allowances[allowance.Prefix]; ok {
@@ -206,6 +211,9 @@ func (l *Ledger) takeBan(like store.Ban, taken []store.Ban) []store.Ban {
 		return taken
 	}
 	taken = append(taken, held[i])
+	if isReported(like) {
+		delete(l.reported, like.Prefix)
+	}
 	if len(held) == 1 {
 		delete(l.bans, like.Prefix)
 	} else {
