@@ -31,10 +31,10 @@ func (c *chaos) edit() {
 		e.sources, e.flows, e.bans, rules[0], rules[1], rules[2], rules[3])
 }
 
-// resize is edit with other capacities.
+// resize is edit with other capacities. Each holds all of the traffic, whose queries are remembered for minutes.
 func (c *chaos) resize() {
 	c.t.Helper()
-	c.edition.sources, c.edition.flows = 64<<c.random.IntN(12), 4096<<c.random.IntN(6)
+	c.edition.sources, c.edition.flows = 64<<c.random.IntN(12), 50_000<<c.random.IntN(3)
 	c.edition.bans = 50_000 << c.random.IntN(3)
 	c.edit()
 }

@@ -154,8 +154,8 @@ func (c *chaos) startTraffic() map[string]*load {
 		run(family.Name+" rounds on open connections", 20*time.Millisecond, func(int) error {
 			return errors.Join(echo(spared, 100), echo(open, 4000), echo(fetch, 4000))
 		})
-		run(family.Name+" fair connections", 10*time.Millisecond, c.whileWatched(func(int) error { return c.visit(fair) }))
-		run(family.Name+" queries of the host", 10*time.Millisecond, c.whileWatched(func(n int) error {
+		run(family.Name+" fair connections", 20*time.Millisecond, c.whileWatched(func(int) error { return c.visit(fair) }))
+		run(family.Name+" queries of the host", 20*time.Millisecond, c.whileWatched(func(n int) error {
 			return connectedQuery(c.server, at(blocked, dnsPort), n)
 		}))
 	}

@@ -148,6 +148,6 @@ rules:
 		allWork()
 		must(l.t, query(l.server, at(blocked, dnsPort), 0))
 		equal(l.t, "drops, once the cure is applied", l.Packets("", "drop"), 3)
-		l.Await("the warning's end", func() bool { return len(l.Status().Warnings) == 0 })
+		l.Await("the warning's end", func() bool { return !l.Status().RepliesUnseen })
 	})
 }

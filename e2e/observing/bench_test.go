@@ -59,7 +59,7 @@ func BenchmarkAgentUnderFlood(b *testing.B) {
 			seconds := time.Since(began).Seconds()
 			b.ReportMetric(100*(l.cpuTime()-used)/seconds, "agent-%CPU")
 			b.ReportMetric(float64(l.Packets("", ""))/seconds/1e6, "Mpps")
-			b.ReportMetric(float64(l.Status().Tables.AutoBans), "bans")
+			b.ReportMetric(float64(l.survey().Tables.AutoBans), "bans")
 		})
 	}
 }
@@ -87,7 +87,7 @@ func fullLab(b *testing.B) *lab {
 		must(b, l.play(l.driver(load), load.Len()))
 	}
 	time.Sleep(8 * time.Second) // for the agent to store the bans
-	status := l.Status()
+	status := l.survey()
 	b.Logf("%d sources, %d flows, %d bans", status.Tables.Sources.Entries, status.Tables.Flows.Entries, status.Bans.Automatic)
 	return l
 }
@@ -95,16 +95,18 @@ func fullLab(b *testing.B) *lab {
 // BenchmarkWithFullTables times a scrape, and each command from its start to its end.
 func BenchmarkWithFullTables(b *testing.B) {
 	l, banned := fullLab(b), traffic.Load{}.Source(0).String()
-	began := time.Now()
+	began, used := time.Now(), l.cpuTime()
 	l.holds(l.Run("explain", banned), "automatic ban")
-	b.Logf("the first explain, which loads a program, took %s", time.Since(began))
+	b.Logf("the first explain, which loads a program, took %s, with %.2f s of CPU", time.Since(began), l.cpuTime()-used)
 
 	b.Run("scrape", func(b *testing.B) {
+		used := l.cpuTime()
 		for b.Loop() {
 			if code, body := l.Get("/metrics"); code != http.StatusOK {
 				b.Fatal(body)
 			}
 		}
+		b.ReportMetric(1000*(l.cpuTime()-used)/float64(b.N), "agent-CPU-ms/op")
 	})
 	for _, args := range [][]string{{"version"}, {"status"}, {"explain", banned}, {"top"}} {
 		b.Run(args[0], func(b *testing.B) {

@@ -136,6 +136,14 @@ func (l *lab) keepSending(frames ...[]byte) {
 	l.tb.Cleanup(sender.Wait)
 }
 
+// survey returns a status whose tables were surveyed just now. While the agent is busy it gives older figures.
+func (l *lab) survey() (status client.Status) {
+	l.tb.Helper()
+	asked := time.Now()
+	l.Await("a survey of the tables", func() bool { status = l.Status(); return status.Tables.Surveyed.After(asked) })
+	return status
+}
+
 func (l *lab) holds(text string, parts ...string) {
 	l.tb.Helper()
 	for _, part := range parts {

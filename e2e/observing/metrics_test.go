@@ -101,12 +101,10 @@ func TestMetricsOfTablesLimitsAndFiles(t *testing.T) {
 	l.send(3, syn(mallory, 80))
 	l.send(1, syn(alice, 80))
 
-	var scrape string
-	l.Await("a survey of the tables", func() bool { // a scrape does not wait for one
-		_, scrape = l.Get("/metrics")
-		return strings.Contains(scrape, `xdplimit_limit_keys{limit="1",rule="web"} 2`+"\n")
-	})
+	l.survey()
+	_, scrape := l.Get("/metrics")
 	l.holds(scrape,
+		`xdplimit_limit_keys{limit="1",rule="web"} 2`+"\n",
 		`xdplimit_table_entries{table="sources"} 2`+"\n",
 		`xdplimit_limit_refused_keys{limit="1",rule="web"} 1`+"\n",
 		`xdplimit_limit_fill_ratio{limit="1",rule="web"} 0.25`,
