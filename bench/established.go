@@ -47,7 +47,7 @@ func (b *bench) compareThroughput(w workload, labs []*lab) error {
 		}
 	}
 	rates := make([][]float64, len(labs))
-	for range 2 * b.rounds {
+	for range 2*b.rounds - 1 { // an odd number has a true median
 		for i, l := range labs {
 			rate, err := w.measure(l)
 			if err != nil {
