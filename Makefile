@@ -23,7 +23,7 @@ override RUN := $(value RUN)
 export RUN CACHE NFPM
 
 .PHONY: build generate demo test chaos test-kernels lint vet check-format check-scripts check-generated check-arm64
-.PHONY: bench dist test-package check-kubernetes
+.PHONY: bench dist test-package check-kubernetes check-frameworks
 
 build:
 	go build -trimpath -o bin/xdplimit ./cmd/xdplimit
@@ -88,6 +88,9 @@ check-generated:
 
 check-kubernetes:
 	go -C deploy/kubernetes test -count 1 .
+
+check-frameworks:
+	go -C examples/frameworks build ./...
 
 check-arm64:
 	GOARCH=arm64 go build ./...
