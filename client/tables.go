@@ -7,6 +7,8 @@ import (
 
 // Tables describes the kernel's tables. What they hold is an estimate above a capacity of 16,384.
 type Tables struct {
+	Surveyed time.Time `json:"surveyed"` // now, unless the agent is busy with a long command
+
 	Sources Table        `json:"sources"` // the fullest of those that limits use
 	Flows   Table        `json:"flows"`
 	Limits  []LimitUsage `json:"limits"`

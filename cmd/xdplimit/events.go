@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"iter"
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -75,7 +75,7 @@ func (o *eventOutput) write(event client.Event) error {
 }
 
 func (o *eventOutput) openCapture() (err error) {
-	var to io.Writer = o.stdout
+	to := o.stdout
 	if o.path != "-" {
 		if o.file, err = os.OpenFile(o.path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
 			return fmt.Errorf("create the capture: %w", err)
@@ -105,10 +105,10 @@ func eventWords(event client.Event) string {
 	case client.EventLost:
 		return fmt.Sprintf("left out %d events that came faster than they were read", event.Lost)
 	default:
-		words := fmt.Sprintf("%s: %s", event.Kind, event.Message)
+		words := []string{string(event.Kind) + ":", event.Message}
 		for _, key := range slices.Sorted(maps.Keys(event.Details)) {
-			words += fmt.Sprintf(" %s=%q", key, event.Details[key])
+			words = append(words, fmt.Sprintf("%s=%q", key, event.Details[key]))
 		}
-		return words
+		return strings.Join(words, " ")
 	}
 }

@@ -13,7 +13,10 @@ import (
 )
 
 const banning = `rules:
-  - {name: ssh, match: {protocol: tcp, ports: 22}, limits: [{connections: 1/h, burst: 1}], ban: {after: 1, within: 1h, for: %s}}
+  - name: ssh
+    match: {protocol: tcp, ports: 22}
+    limits: [{connections: 1/h, burst: 1}]
+    ban: {after: 1, within: 1h, for: %s}
   - {name: web, match: {protocol: [tcp, udp], ports: 80}, limits: [{connections: 5/s, burst: 10}]}
   - {name: slow, match: {protocol: [tcp, udp], ports: 81}, limits: [{connections: 1/h, burst: 10}]}
 `
@@ -88,7 +91,8 @@ func fullLab(b *testing.B) *lab {
 	}
 	time.Sleep(8 * time.Second) // for the agent to store the bans
 	status := l.survey()
-	b.Logf("%d sources, %d flows, %d bans", status.Tables.Sources.Entries, status.Tables.Flows.Entries, status.Bans.Automatic)
+	b.Logf("%d sources, %d flows, %d bans",
+		status.Tables.Sources.Entries, status.Tables.Flows.Entries, status.Bans.Automatic)
 	return l
 }
 

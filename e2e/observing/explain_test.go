@@ -29,10 +29,12 @@ func TestExplainNamesWhatDecides(t *testing.T) {
 	l.holds(l.Run("explain", "240.9.0.0/24"), "first address", "240.9.0.0: passes, as it is allowed", "the policy itself")
 
 	for range 3 {
-		l.holds(l.Run("explain", alice.String(), "--port", "80"), "tcp/80: passes, within the limits of rule web", "2 of 2 left")
+		l.holds(l.Run("explain", alice.String(), "--port", "80"),
+			"tcp/80: passes, within the limits of rule web", "2 of 2 left")
 	}
 	l.send(2, syn(alice, 80))
-	l.holds(l.Run("explain", alice.String(), "--port", "80"), "dropped, over limit 1 of rule web", "0 of 2 left; the next in 2")
+	l.holds(l.Run("explain", alice.String(), "--port", "80"),
+		"dropped, over limit 1 of rule web", "0 of 2 left; the next in 2")
 	level := decode[client.Explanation](t, l.Run("explain", alice.String(), "--port", "80", "--json")).Answers[0].Levels[0]
 	if early := 24*time.Hour - time.Duration(level.NextIn); early < -time.Second || early > 5*time.Minute {
 		t.Errorf("the next token is due in %s, want a day", level.NextIn)
@@ -43,7 +45,8 @@ func TestExplainNamesWhatDecides(t *testing.T) {
 		"ban of 3fff:0:1::/64, by rule ssh", "passes, as no rule matches")
 
 	l.Run("ban", "241.0.0.0/24", "--permanent", "--reason", oddReason, "--tag", "ops")
-	l.holds(l.Run("explain", mallory.String()), "an operator has banned it", "241.0.0.0/24, by ops, expires never: "+oddReason)
+	l.holds(l.Run("explain", mallory.String()),
+		"an operator has banned it", "241.0.0.0/24, by ops, expires never: "+oddReason)
 	l.Run("allow", mallory.String(), "--for", "2h")
 	l.holds(l.Run("explain", mallory.String()), "passes, as `xdplimit allow` has freed it until")
 
@@ -54,7 +57,8 @@ func TestExplainNamesWhatDecides(t *testing.T) {
 		"no IP address": {"example.org"}, "has no ports": {"240.0.0.1", "--protocol", "icmp", "--port", "1"},
 		"one family": {"240.0.0.1", "--to", "3fff::1"}, "leave out --port": {"240.0.0.1", "--watch", "--port", "1"},
 	} {
-		if result := l.Try(append([]string{"explain"}, args...)...); result.Status != 2 || !strings.Contains(result.Stderr, wrong) {
+		result := l.Try(append([]string{"explain"}, args...)...)
+		if result.Status != 2 || !strings.Contains(result.Stderr, wrong) {
 			t.Errorf("explain %q gave %+v, want %q", args, result, wrong)
 		}
 	}

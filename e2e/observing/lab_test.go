@@ -66,6 +66,8 @@ func newLab(tb testing.TB, policy string) *lab {
 	return l
 }
 
+func TestMain(m *testing.M) { os.Exit(testagent.Main(m)) }
+
 func must(tb testing.TB, err error) {
 	tb.Helper()
 	if err != nil {
@@ -107,7 +109,8 @@ func (l *lab) driver(loads ...traffic.Load) *traffic.Driver {
 	l.tb.Helper()
 	link, err := l.Namespace.Netlink.LinkByName(netlab.ServerInterface)
 	must(l.tb, err)
-	driver, err := traffic.NewDriver(traffic.Mix(1, loads...), traffic.Target{Program: l.program(), Ifindex: link.Attrs().Index})
+	target := traffic.Target{Program: l.program(), Ifindex: link.Attrs().Index}
+	driver, err := traffic.NewDriver(traffic.Mix(1, loads...), target)
 	must(l.tb, err)
 	l.tb.Cleanup(driver.Close)
 	return driver

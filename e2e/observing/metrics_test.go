@@ -38,7 +38,8 @@ func promtool(tb testing.TB, input string, args ...string) {
 }
 
 func TestEveryDashboardQueryHasData(t *testing.T) {
-	l := newLab(t, twoADay+`  - {name: trial, match: {protocol: tcp, ports: 443}, limits: [{connections: 1/s, observe: true}]}
+	l := newLab(t, twoADay+`
+  - {name: trial, match: {protocol: tcp, ports: 443}, limits: [{connections: 1/s, observe: true}]}
   - {name: api, match: {protocol: tcp, ports: 8080}, limits: [{connections: 100/s}], warm_up: 1min}
 `+blocking)
 	l.keepSending(syn(alice, 80), syn(mallory, 22), syn(bob, 443), syn(victor, 8080), syn(alice, 81))

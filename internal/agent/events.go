@@ -17,7 +17,7 @@ import (
 
 // The kernel's events are read in batches, with a rest after each: that bounds what any flood can cost the agent.
 const (
-	eventBatch      = 2048
+	eventBatch      = 512
 	eventRest       = 50 * time.Millisecond
 	eventRestForTop = 5 * time.Millisecond
 )
@@ -48,7 +48,8 @@ func (a *Agent) followEvents() {
 		return
 	}
 	a.events = events
-	a.omitted.banLines, a.omitted.lostEvents = rate.NewLimiter(banLinesPerSecond, banLinesAtOnce), a.replies.last.LostEvents
+	a.omitted.banLines = rate.NewLimiter(banLinesPerSecond, banLinesAtOnce)
+	a.omitted.lostEvents = a.replies.last.LostEvents
 	go func() {
 		for a.readBatch(events) {
 			if a.censuses.taking() {

@@ -67,7 +67,8 @@ func (a *Agent) ownAddresses() (own []netip.Addr) {
 	all, _ := net.Interfaces()
 	filtered := a.loader.Status().Interfaces
 	for _, iface := range all {
-		if !slices.ContainsFunc(filtered, func(f loader.InterfaceStatus) bool { return f.Name == iface.Name && !f.EgressOnly }) {
+		isThis := func(f loader.InterfaceStatus) bool { return f.Name == iface.Name && !f.EgressOnly }
+		if !slices.ContainsFunc(filtered, isThis) {
 			continue
 		}
 		addresses, _ := iface.Addrs()

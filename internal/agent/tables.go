@@ -19,7 +19,10 @@ func (a *Agent) surveyTables() {
 		return
 	}
 	tables := client.Tables{
-		Sources:  client.Table{Entries: occupancy.Sources, Capacity: occupancy.SourceCapacity, Evictions: health.SourceEvictions},
+		Surveyed: time.Now(),
+		Sources: client.Table{
+			Entries: occupancy.Sources, Capacity: occupancy.SourceCapacity, Evictions: health.SourceEvictions,
+		},
 		Flows:    client.Table{Entries: occupancy.Flows, Capacity: occupancy.FlowCapacity, Evictions: health.FlowEvictions},
 		Limits:   make([]client.LimitUsage, len(occupancy.Limits)),
 		AutoBans: health.AutoBans, AutoBansWithoutRoom: health.AutoBansWithoutRoom, LostEvents: health.LostEvents,

@@ -12,6 +12,10 @@ import (
 // saveInterval is how often Tick saves the automatic bans, and so how many seconds of them a power cut can lose.
 const saveInterval = 5 * time.Second
 
+// savePause is the least time between two saves, for each ban that there is. It keeps a flood that earns bans from
+// keeping the agent busy.
+const savePause = 400 * time.Microsecond
+
 type autoKey struct {
 	source netip.Prefix
 	rule   string

@@ -73,8 +73,8 @@ func (l *Ledger) Tick() error {
 	now := l.clock.read()
 	err := errors.Join(l.catchUp(now), l.purge(now))
 	if now.running >= l.nextSave {
-		l.nextSave = now.running + saveInterval
 		err = errors.Join(err, l.saveAutoBans(now))
+		l.nextSave = now.running + max(saveInterval, time.Duration(len(l.autoBans))*savePause)
 	}
 	return err
 }

@@ -122,7 +122,9 @@ func (f Filter) ask(p probe, rule policy.Rule, limits []maps.LimitState) (client
 		return client.Answer{}, err
 	}
 	said, err := f.State.Explain(frame)
-	answer := client.Answer{Decision: DescribeDecision(said.Decision), Packet: DescribePacket(p.Connection), Stray: p.stray}
+	answer := client.Answer{
+		Decision: DescribeDecision(said.Decision), Packet: DescribePacket(p.Connection), Stray: p.stray,
+	}
 	if err != nil || said.Rule == "" || said.Rule != rule.Name {
 		return answer, err
 	}

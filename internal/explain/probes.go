@@ -164,8 +164,8 @@ func (p probe) frame() ([]byte, error) {
 	}
 	buffer := gopacket.NewSerializeBuffer()
 	room := gopacket.Payload(make([]byte, 20)) // for the rest of any header
-	err := gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true}, link, network, p.transport(), room)
-	if err != nil {
+	options := gopacket.SerializeOptions{FixLengths: true}
+	if err := gopacket.SerializeLayers(buffer, options, link, network, p.transport(), room); err != nil {
 		return nil, fmt.Errorf("build a packet to ask about: %w", err)
 	}
 	return buffer.Bytes(), nil

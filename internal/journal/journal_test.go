@@ -41,7 +41,8 @@ func TestWhatASlowFollowerMissesIsCounted(t *testing.T) {
 		kinds[event.Kind]++
 		packets, lost = packets+event.Packets, lost+event.Lost
 	}
-	if lost == 0 || kinds[client.EventRefusal]+lost != refusals || packets != 7*refusals || kinds[client.EventChange] != changes {
+	if lost == 0 || kinds[client.EventRefusal]+lost != refusals || packets != 7*refusals ||
+		kinds[client.EventChange] != changes {
 		t.Errorf("got %v, with %d lost, for %d packets", kinds, lost, packets)
 	}
 	if j.Followed() {
@@ -95,7 +96,8 @@ func TestCaptureGivesRawIPAnEthernetHeader(t *testing.T) {
 			t.Fatal(err)
 		}
 		const macs = 12
-		if got, info, err := reader.ReadPacketData(); err != nil || !bytes.Equal(got[macs:], frame[macs:]) || info.Length != 1514 {
+		got, info, err := reader.ReadPacketData()
+		if err != nil || !bytes.Equal(got[macs:], frame[macs:]) || info.Length != 1514 {
 			t.Errorf("%s: read % x, %+v, %v", end, got, info, err)
 		}
 	}

@@ -31,7 +31,9 @@ func (t tap) WithAttrs(attrs []slog.Attr) slog.Handler {
 func (t tap) WithGroup(string) slog.Handler { return t }
 
 func (t tap) Handle(_ context.Context, record slog.Record) error {
-	event := client.Event{Time: record.Time, Kind: client.EventChange, Message: record.Message, Details: map[string]string{}}
+	event := client.Event{
+		Time: record.Time, Kind: client.EventChange, Message: record.Message, Details: map[string]string{},
+	}
 	if record.Level >= slog.LevelWarn {
 		event.Kind = client.EventWarning
 	}

@@ -72,7 +72,8 @@ func (w *Watch) isOnLink(addr netip.Addr, now time.Time) bool {
 		addresses, _ := net.InterfaceAddrs() // without them, private sources are still noticed
 		w.links, w.linksRead = Prefixes(addresses), now
 	}
-	return addr.IsLinkLocalUnicast() || slices.ContainsFunc(w.links, func(link netip.Prefix) bool { return link.Contains(addr) })
+	return addr.IsLinkLocalUnicast() ||
+		slices.ContainsFunc(w.links, func(link netip.Prefix) bool { return link.Contains(addr) })
 }
 
 // Prefixes returns interfaces' addresses, each with the length of its link's prefix.
@@ -96,7 +97,9 @@ func (w *Watch) sort() {
 func (w *Watch) Forget(now time.Time, cured func(netip.Addr) bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.refused = slices.DeleteFunc(w.refused, func(n neighbour) bool { return now.Sub(n.Last) > memory || cured(n.Address) })
+	w.refused = slices.DeleteFunc(w.refused, func(n neighbour) bool {
+		return now.Sub(n.Last) > memory || cured(n.Address)
+	})
 }
 
 // List returns the few that were refused most often.

@@ -33,7 +33,8 @@ func TestWhoIsPointedOut(t *testing.T) {
 	} {
 		w := Watch{links: []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}, linksRead: now}
 		w.Note(refusal(netip.MustParseAddr(c.source), c.reason), now)
-		if got := w.List(); (len(got) == 0) != (c.advice == "") || len(got) > 0 && !strings.Contains(got[0].Advice, c.advice) {
+		got := w.List()
+		if (len(got) == 0) != (c.advice == "") || len(got) > 0 && !strings.Contains(got[0].Advice, c.advice) {
 			t.Errorf("%s, for %s: got %+v, want %q", c.source, c.reason, got, c.advice)
 		}
 	}

@@ -33,11 +33,15 @@ func busy(heaviest int) client.Top {
 }
 
 func TestTheViewFitsAnyTerminal(t *testing.T) {
-	for _, size := range []tea.WindowSizeMsg{{Width: 1, Height: 1}, {Width: 30, Height: 7}, {Width: 80, Height: 24}, {Width: 250, Height: 200}} {
+	for _, size := range []tea.WindowSizeMsg{
+		{Width: 1, Height: 1}, {Width: 30, Height: 7}, {Width: 80, Height: 24}, {Width: 250, Height: 200},
+	} {
 		m := new(model)
 		m.take(busy(0))
 		m.View() // before the size is known
-		for _, msg := range []tea.Msg{size, reading{err: errors.New("gone\x1b[2J")}, panel(strings.Repeat("a\x1b[2J b\n", 300))} {
+		for _, msg := range []tea.Msg{
+			size, reading{err: errors.New("gone\x1b[2J")}, panel(strings.Repeat("a\x1b[2J b\n", 300)),
+		} {
 			m.Update(msg)
 			screen := m.View().Content
 			if rows := strings.Count(screen, "\n") + 1; rows != size.Height || strings.Contains(screen, "\x1b[2J") {
@@ -72,7 +76,8 @@ func TestTheCursorStaysOnItsSender(t *testing.T) {
 
 func TestNumber(t *testing.T) {
 	for amount, want := range map[float64]string{
-		0: "0", -1e-9: "0", 0.5: "0.5", 7: "7", 42.4: "42", 999.4: "999", 999.6: "1k", 12_345: "12.3k", 99_960: "100k", 2.5e9: "2.5G",
+		0: "0", -1e-9: "0", 0.5: "0.5", 7: "7", 42.4: "42", 999.4: "999", 999.6: "1k",
+		12_345: "12.3k", 99_960: "100k", 2.5e9: "2.5G",
 	} {
 		if got := Number(amount); got != want {
 			t.Errorf("Number(%v) = %q, want %q", amount, got, want)
