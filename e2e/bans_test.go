@@ -133,7 +133,7 @@ func TestStoredBansHoldFromTheFirstPacketOfAColdStart(t *testing.T) {
 		banTakes := timed(func() { l.Run("ban", "--file", file) })
 		agent.Stop(syscall.SIGINT)
 
-		sink := l.newSink(9)
+		sink := l.newSink()
 		sendBlocked, sendBanned := l.sender(blocked, sink), l.sender(banned, sink)
 		round := func(n int) error {
 			if err := sendBlocked(n); err != nil {

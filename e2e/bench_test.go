@@ -85,7 +85,7 @@ func BenchmarkInterfaceReturn(b *testing.B) {
 	l, blocked := newLab(b), netlab.IPv4.Clients[0]
 	l.policy("block: %s", blocked)
 	l.Start()
-	probe, longest := l.sender(blocked, l.newSink(9)), time.Duration(0)
+	probe, longest := l.sender(blocked, l.newSink()), time.Duration(0)
 	for b.Loop() {
 		b.StopTimer()
 		l.unplug()

@@ -111,7 +111,7 @@ func newChaos(t *testing.T) *chaos {
 	must(t, os.Mkdir(c.StateDir(), 0o700))
 	must(t, syscall.Mount("tmpfs", c.StateDir(), "tmpfs", 0, "size=32m"))
 	t.Cleanup(func() { must(t, syscall.Unmount(c.StateDir(), syscall.MNT_DETACH)) })
-	c.sink = c.newSink(9)
+	c.sink = c.newSink()
 	c.probe = c.sender(netlab.IPv4.Clients[outlaws], c.sink)
 
 	c.resize()

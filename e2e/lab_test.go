@@ -53,17 +53,17 @@ type lab struct {
 	tallies int
 }
 
-func newLab(t testing.TB) *lab {
-	t.Helper()
-	if test, ok := t.(*testing.T); ok {
+func newLab(tb testing.TB) *lab {
+	tb.Helper()
+	if test, ok := tb.(*testing.T); ok {
 		test.Parallel()
 	}
-	pair := testnet.NewPair(t)
-	l := &lab{Host: testagent.New(t, pair.Server), t: t, pair: pair, server: pair.Server, clients: pair.Client}
-	l.web = serveEcho(t, l.server, webPort)
-	serveEcho(t, l.server, sshPort)
+	pair := testnet.NewPair(tb)
+	l := &lab{Host: testagent.New(tb, pair.Server), t: tb, pair: pair, server: pair.Server, clients: pair.Client}
+	l.web = serveEcho(tb, l.server, webPort)
+	serveEcho(tb, l.server, sshPort)
 	for _, family := range netlab.Families {
-		serveAnswers(t, l.server, at(family.Server, dnsPort))
+		serveAnswers(tb, l.server, at(family.Server, dnsPort))
 	}
 	return l
 }

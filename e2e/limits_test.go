@@ -66,7 +66,7 @@ rules:
 		var times timetable
 		knock := func(int) error { return times.time(func() error { return l.knock(fast) }) }
 		repeat(l.t, "draining the bucket", 20, 0, knock).wait()
-		forger, unheard := l.newForger(), l.newSink(9)
+		forger, unheard := l.newForger(), l.newSink()
 		flood := func(from, to int) *load {
 			return repeat(l.t, "the forged flood", (to-from)*batch, 10*time.Millisecond/batch, func(n int) error {
 				source := at(forged(family, from*batch+n), 4000)
@@ -176,7 +176,7 @@ func TestJumboFramesAreFilteredAndChargedInFull(t *testing.T) {
 		}
 		l.Start("--attach", mode)
 
-		sink := l.newSink(9)
+		sink := l.newSink()
 		for _, client := range both(0) {
 			conn := listenUDP(l.t, l.clients, at(client, 0))
 			for range 10 {

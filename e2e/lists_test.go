@@ -68,7 +68,7 @@ rules:
 		}
 		write(0)
 		l.Start("--attach", mode)
-		sink := l.newSink(9)
+		sink := l.newSink()
 		var floods []*load
 		for _, source := range append(limited, blocked...) {
 			floods = append(floods, keepUp(l.t, "the flood", 500*time.Microsecond, l.sender(source, sink)))
@@ -162,7 +162,8 @@ func TestAFeedIsFollowedAndItsLastGoodCopyKept(t *testing.T) {
 	expect(1, 0)
 	_, metrics := l.Get("/metrics")
 	contains(t, metrics, "xdplimit_list_refresh_failing{")
-	if shown := metrics + l.Run("status") + l.Run("status", "--json") + agent.Log(); strings.Contains(shown, feedPassword) {
+	shown := metrics + l.Run("status") + l.Run("status", "--json") + agent.Log()
+	if strings.Contains(shown, feedPassword) {
 		t.Errorf("the password shows:\n%s", shown)
 	}
 

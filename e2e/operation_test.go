@@ -32,7 +32,7 @@ func TestLimitsReturnWithTheirInterface(t *testing.T) {
 		l.policy(oneConnection)
 		l.Start("--attach", mode)
 		l.Run("ban", banned.String())
-		open, probe := l.connects(limited, webPort), l.sender(banned, l.newSink(9))
+		open, probe := l.connects(limited, webPort), l.sender(banned, l.newSink())
 		for range 3 {
 			l.unplug()
 			must(l.t, l.pair.Connect())
@@ -84,7 +84,7 @@ func TestTheDocumentedCapabilitiesAreEnough(t *testing.T) {
 		must(l.t, echo(fetch, 1))
 		l.unplug()
 		must(l.t, l.pair.Connect())
-		l.awaitDrop(l.sender(blocked, l.newSink(9)))
+		l.awaitDrop(l.sender(blocked, l.newSink()))
 		l.isDropped(limited, webPort)
 		l.isDropped(banned, sshPort)
 		l.Run("flows")

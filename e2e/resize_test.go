@@ -31,7 +31,7 @@ rules:
 		fetch := l.opens(l.server, family.Server, at(blocked, webPort))
 		spared, seated := l.connects(outlaw, webPort), l.connects(flooder, sshPort)
 		l.isDropped(outlaw, webPort)
-		sink := l.newSink(9)
+		sink := l.newSink()
 		loads := []*load{
 			keepUp(l.t, "the flood", time.Millisecond, l.sender(flooder, sink)),
 			keepUp(l.t, "the banned source", time.Millisecond, l.sender(banned, sink)),

@@ -148,6 +148,7 @@ rules:
 		allWork()
 		must(l.t, query(l.server, at(blocked, dnsPort), 0))
 		equal(l.t, "drops, once the cure is applied", l.Packets("", "drop"), 3)
+		l.connects(family.Clients[2], webPort) // the warning lasts until an answer to a SYN has been seen
 		l.Await("the warning's end", func() bool { return !l.Status().RepliesUnseen })
 	})
 }

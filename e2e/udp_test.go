@@ -120,8 +120,9 @@ type delivery struct {
 	number uint64
 }
 
-func (l *lab) newSink(port uint16) *sink {
+func (l *lab) newSink() *sink {
 	l.t.Helper()
+	const port = 9
 	return &sink{tb: l.t, port: port, conn: listenUDP(l.t, l.server, at(netip.IPv6Unspecified(), port))}
 }
 
