@@ -9,6 +9,35 @@ ARRAY(served_ports, __u64);
 
 #define SERVED_FOR (10 * MINUTE)
 
+#define FIRST_EPHEMERAL_PORT 32768
+
+// Who has lately asked something of which port, at whichever of the host's addresses. A server may answer from another.
+enum asker_layout {
+	ASKER_SETS = 8192,
+};
+
+PINNED(struct set, askers);
+
+static __always_inline struct table asker_table(void)
+{
+	return (struct table){ unbounded(&askers), ASKER_SETS };
+}
+
+static __always_inline __u64 asker_tag(const struct packet *p)
+{
+	struct tuple anywhere = p->tuple;
+
+	anywhere.local = (union address){};
+	return tag_of(hash_tuple(&anywhere), 0);
+}
+
+__global int asker_remember(const struct packet *p, __u64 lifetime)
+{
+	if (p && p->tuple.protocol == IPPROTO_UDP && !flow_is(p, FLOW_OUTBOUND))
+		timed_put(asker_table(), asker_tag(p), timed(0, p->now + lifetime, 0), p->now);
+	return 0;
+}
+
 // A flow that lasts is worth keeping, and worth listing.
 __global int datagram_refresh(struct packet *p, __u64 lifetime)
 {
@@ -16,6 +45,7 @@ __global int datagram_refresh(struct packet *p, __u64 lifetime)
 		return 0;
 	if (!flow_is(p, FLOW_DESCRIBED))
 		flow_describe(p);
+	asker_remember(p, lifetime);
 	flow_change(p, flow_is(p, FLOW_OUTBOUND) ? RANK_PROVEN : RANK_ACTIVE, p->now + lifetime + REFRESH_INTERVAL,
 		    timed_note(p->flow_state) | FLOW_DESCRIBED);
 	return 0;
@@ -33,6 +63,7 @@ static __always_inline void datagram_received(struct packet *p, const struct rul
 
 	if (!p->flow_state) {
 		flow_open(p, RANK_UNPROVEN, lifetime, phase);
+		asker_remember(p, lifetime);
 		return;
 	}
 	if (unlikely(flow_phase(p) != phase))
@@ -41,14 +72,17 @@ static __always_inline void datagram_received(struct packet *p, const struct rul
 		datagram_refresh(p, lifetime);
 }
 
-// Whether a packet from this port, of no recorded flow, must still be taken for an answer.
-static __always_inline bool is_server_port(const struct packet *p)
+// Whether an outgoing packet of no recorded flow must still be taken for an answer. `connected` is about its socket.
+static __always_inline bool is_answer(const struct packet *p, bool connected)
 {
 	__u16 port = p->tuple.local_port;
 
 	if (is_icmp(p))
 		return !is_echo_request(p);
-	if (port && any_rule_names_port(port))
+	// A rule on a wide range of ports also names those that the host's own resolver happens to get.
+	if (port && any_rule_names_port(port) && !(connected && port >= FIRST_EPHEMERAL_PORT))
+		return true;
+	if (timed_lookup(asker_table(), asker_tag(p), p->now))
 		return true;
 
 	// A flood may have pushed the question out of the table.
@@ -75,12 +109,12 @@ static __always_inline void datagram_answered(struct packet *p)
 		flow_refresh(p, RANK_ACTIVE, rule_at(detail->rule)->idle_other);
 }
 
-static __always_inline void datagram_sent(struct packet *p)
+static __always_inline void datagram_sent(struct packet *p, bool connected)
 {
 	if (flow_is(p, FLOW_OUTBOUND))
 		flow_refresh(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME);
 	else if (p->flow_state)
 		datagram_answered(p);
-	else if (!is_server_port(p))
+	else if (!is_answer(p, connected))
 		flow_open(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, FLOW_DATAGRAMS | FLOW_OUTBOUND | FLOW_DESCRIBED);
 }

@@ -42,7 +42,14 @@ static __always_inline struct event *event_begin(const struct packet *p, enum ev
 		count_incident(INCIDENT_EVENT_LOST);
 		return NULL;
 	}
-	*event = (struct event){ p->tuple, p->now, weight, 0, p->bytes, p->decision, kind, CONSTANT(raw_ip) };
+	__builtin_memset(event, 0, sizeof(*event));
+	event->tuple = p->tuple;
+	event->time = p->now;
+	event->weight = weight;
+	event->bytes = p->bytes;
+	event->decision = p->decision;
+	event->kind = kind;
+	event->raw_ip = CONSTANT(raw_ip);
 	return event;
 }
 

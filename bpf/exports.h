@@ -14,6 +14,7 @@ struct {
 	struct load_constants load_constants;
 	struct seed_request seed_request;
 	struct source_request source_request;
+	enum asker_layout asker_layout;
 	enum auto_ban_layout auto_ban_layout;
 	enum bucket_layout bucket_layout;
 	enum builtin_limit builtin_limit;

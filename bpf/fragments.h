@@ -22,6 +22,7 @@ union fragment_rank {
 		__u32 reason : 4;
 		__u32 verdict : 2;
 		__u32 rule : 10;
+		__u32 disputed : 1;
 		// The highest bits decide what a flood of first fragments evicts last.
 		__u32 delivered : 1;
 		__u32 reply : 1;
@@ -50,7 +51,14 @@ __global int fragment_remember(const struct packet *p)
 	rank.rule = p->decision.rule;
 	rank.delivered = is_delivered(p);
 	rank.reply = p->decision.reason == REASON_REPLY;
-	timed_put(t, fragment_tag(p), timed(rank.word, p->now + FRAGMENT_LIFETIME, 0), p->now);
+
+	// Of two first fragments for different rules, we cannot know which the host will keep. The rest are then
+	// orphans.
+	__u64 tag = fragment_tag(p), earlier = timed_lookup(t, tag, p->now);
+	union fragment_rank rival = { timed_rank(earlier) };
+
+	rank.disputed = rival.disputed || (earlier && rival.rule != rank.rule);
+	timed_put(t, tag, timed(rank.word, p->now + FRAGMENT_LIFETIME, 0), p->now);
 	return 0;
 }
 
@@ -66,7 +74,7 @@ static __always_inline bool fragment_follow(struct packet *p)
 	__u64 state = slot ? timed_live(slot, READ_ONCE(slot->state), p->now) : 0;
 	union fragment_rank rank = { timed_rank(state) };
 
-	if (!slot || !state || timed_note(state) == TIMED_NOTE_MAX)
+	if (!slot || !state || (rank.disputed && rank.delivered) || timed_note(state) == TIMED_NOTE_MAX)
 		return false;
 	slot_replace(slot, state, state + timed(0, 0, 1));
 	p->decision.rule = rank.rule;

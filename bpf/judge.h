@@ -52,7 +52,7 @@ __global int rehearse(struct packet *p)
 
 	if (!known && may_be_banned(stage) && is_auto_banned(p, stage)) {
 		decide(p, VERDICT_WOULD_DROP, REASON_AUTO_BAN);
-	} else if (stage->counts & p->counted && !limits_admit_several(p, rule, stage)) {
+	} else if (stage->counts & p->counted && !limits_admit_several(p, rule, stage, stage->first)) {
 		decide(p, VERDICT_WOULD_DROP, refusal_reason(p, rule));
 		if (earns_strike(p, stage))
 			strike(p, stage);

@@ -229,6 +229,26 @@ static __always_inline bool meter(struct packet *p, const struct limit *limit, _
 	return bucket(p, limit, amount, how);
 }
 
+static __always_inline void meter_prefetch(const struct packet *p, const struct limit *limit)
+{
+	struct table t = column_open(limit->column);
+
+	if (!t.slots)
+		return;
+
+	__u64 tag = limit_tag(limit, p);
+	const struct slot *likeliest = first_set(t, tag)->ways;
+
+	(void)READ_ONCE(likeliest->tag);
+	(void)READ_ONCE(second_set(t, tag)->ways[0].tag);
+	if (CONSTANT(windows) && limit->window && limit->counts != COUNTED_CONCURRENT) {
+		const struct quarters *quarters = column_extra(limit->column, table_index(t, likeliest));
+
+		if (quarters)
+			(void)READ_ONCE(quarters->counts[WINDOW_QUARTERS - 1]);
+	}
+}
+
 static __always_inline bool meter_builtin(struct packet *p, enum builtin_limit which, enum charge how)
 {
 	return meter_bucket_outlined(p, &policy.rules[NO_RULE].limits[which], 1, CONSTANT(dry_run) ? CHARGE_PEEK : how);

@@ -10,7 +10,7 @@
 
 #define MAX_VLAN_TAGS	      4
 #define MAX_EXTENSION_HEADERS 8
-#define OFFSET_MASK	      0x7fff // more than all those headers can take
+#define MAX_HEADER_BYTES      2048 // all that anybody has reason to send
 
 #define IPV4_BARE_HEADER     0x45 // its version and length
 #define IPV4_MORE_FRAGMENTS  0x2000
@@ -92,9 +92,13 @@ static __always_inline __u32 offset_of(const struct cursor *c)
 }
 
 // Makes the verifier forget how the cursor got here, so that it need not follow every chain of headers.
+// Past MAX_HEADER_BYTES it stays at a place where no header can be read.
 static __always_inline void advance(struct cursor *c, __u64 length)
 {
-	c->at = c->plain ? c->at + length : c->start + ((offset_of(c) + length) & OFFSET_MASK);
+	if (c->plain)
+		c->at += length;
+	else
+		c->at = c->start + opaque(smaller(offset_of(c) + length, MAX_HEADER_BYTES)) % (2 * MAX_HEADER_BYTES);
 }
 
 static __always_inline union address *source_of(struct packet *p, enum direction direction)
@@ -154,6 +158,12 @@ static __always_inline __be16 parse_ethernet(struct cursor *c, struct packet *p)
 	}
 	advance(c, 0);
 	return ethertype;
+}
+
+// Whether the bytes before `end` belong to the frame's headers.
+static __always_inline bool is_within(const struct cursor *c, const void *end)
+{
+	return end <= c->end && (c->plain || opaque(end - c->start) <= MAX_HEADER_BYTES);
 }
 
 // A length of zero is left by segmentation offload, and means the rest of the frame.
@@ -227,7 +237,7 @@ static __always_inline bool parse_ipv6(struct cursor *c, struct packet *p, enum 
 	for (int i = 0; !c->plain && is_extension_header(next) && p->fragment != FRAGMENT_LATER; i++) {
 		const struct extension_header *header = c->at;
 
-		if (i == MAX_EXTENSION_HEADERS || (void *)(header + 1) > c->end)
+		if (i == MAX_EXTENSION_HEADERS || !is_within(c, header + 1))
 			return false;
 
 		__u32 length = (header->length + 1) * sizeof(*header);
@@ -242,14 +252,14 @@ static __always_inline bool parse_ipv6(struct cursor *c, struct packet *p, enum 
 		c->left -= length;
 	}
 	p->tuple.protocol = next;
-	return true;
+	return c->left >= 0;
 }
 
 static __always_inline bool parse_tcp(const struct cursor *c, struct packet *p, enum direction direction)
 {
 	const struct tcphdr *tcp = c->at;
 
-	if ((void *)(tcp + 1) > c->end || c->left < (__s32)sizeof(*tcp))
+	if (!is_within(c, tcp + 1) || c->left < (__s32)sizeof(*tcp))
 		return false;
 	set_ports(p, direction, tcp->source, tcp->dest);
 	p->seq = bpf_ntohl(tcp->seq);
@@ -279,7 +289,7 @@ static __always_inline bool parse_transport(const struct cursor *c, struct packe
 
 	if (!has_ports && !is_icmp(p))
 		return true;
-	if ((void *)(header + 1) > c->end || c->left < (__s32)sizeof(*header))
+	if (!is_within(c, header + 1) || c->left < (__s32)sizeof(*header))
 		return false;
 	if (has_ports) {
 		set_ports(p, direction, header->ports.source, header->ports.destination);

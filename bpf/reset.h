@@ -6,15 +6,20 @@
 #define RESET_HOP_LIMIT	   64
 #define IPV4_DONT_FRAGMENT 0x4000
 
-union reset {
-	struct {
-		struct iphdr ip;
-		struct tcphdr tcp;
-	} v4;
-	struct {
-		struct ipv6hdr ip;
-		struct tcphdr tcp;
-	} v6;
+struct reset {
+	union {
+		struct {
+			struct iphdr ip;
+			struct tcphdr tcp;
+		} v4;
+		struct {
+			struct ipv6hdr ip;
+			struct tcphdr tcp;
+		} v6;
+	} headers;
+	// The two parts of the TCP checksum, which the entry point fills in.
+	__u32 pseudo_sum;
+	__u32 header_sum;
 };
 
 static __always_inline bool is_group(const union address *address, bool ipv6)
@@ -37,16 +42,16 @@ __global bool may_reset(struct packet *p)
 	       meter_builtin(p, BUILTIN_ALL_RESETS, CHARGE_SPEND);
 }
 
-static __always_inline __sum16 checksum(void *data, __u32 size, __u32 seed)
+static __always_inline __sum16 checksum_fold(__u64 sum)
 {
-	__u32 sum = bpf_csum_diff(NULL, 0, data, size, seed);
-
+	sum = (sum & 0xffff) + (sum >> 16);
 	sum = (sum & 0xffff) + (sum >> 16);
 	return ~(sum + (sum >> 16));
 }
 
-// `addresses` are the two in the IP header, which the TCP header follows.
-static __always_inline void reset_fill_tcp(struct tcphdr *tcp, void *addresses, __u32 size, const struct packet *p)
+// `addresses` are the two in the IP header.
+static __always_inline void reset_fill_tcp(struct reset *reset, struct tcphdr *tcp, void *addresses, __u32 size,
+					   const struct packet *p)
 {
 	*tcp = (struct tcphdr){
 		.source = bpf_htons(p->tuple.local_port),
@@ -60,37 +65,40 @@ static __always_inline void reset_fill_tcp(struct tcphdr *tcp, void *addresses, 
 	} else {
 		tcp->seq = bpf_htonl(p->ack);
 	}
-	tcp->check = checksum(addresses, size + sizeof(*tcp), bpf_htons(IPPROTO_TCP + sizeof(*tcp)));
+	reset->pseudo_sum = bpf_csum_diff(NULL, 0, addresses, size, bpf_htons(IPPROTO_TCP + sizeof(*tcp)));
+	reset->header_sum = bpf_csum_diff(NULL, 0, (void *)tcp, sizeof(*tcp), 0);
 }
 
 // Returns the reset's length, from its IP header on.
-__global __u32 reset_build(const struct packet *p, union reset *reset)
+__global __u32 reset_build(const struct packet *p, struct reset *reset)
 {
 	if (!p || !reset)
 		return 0;
 	if (p->tuple.ipv6) {
-		reset->v6.ip = (struct ipv6hdr){
+		reset->headers.v6.ip = (struct ipv6hdr){
 			.version = 6,
 			.payload_len = bpf_htons(sizeof(struct tcphdr)),
 			.nexthdr = IPPROTO_TCP,
 			.hop_limit = RESET_HOP_LIMIT,
 		};
-		__builtin_memcpy(&reset->v6.ip.saddr, &p->tuple.local, sizeof(union address));
-		__builtin_memcpy(&reset->v6.ip.daddr, &p->tuple.remote, sizeof(union address));
-		reset_fill_tcp(&reset->v6.tcp, &reset->v6.ip.saddr, 2 * sizeof(union address), p);
-		return sizeof(reset->v6);
+		__builtin_memcpy(&reset->headers.v6.ip.saddr, &p->tuple.local, sizeof(union address));
+		__builtin_memcpy(&reset->headers.v6.ip.daddr, &p->tuple.remote, sizeof(union address));
+		reset_fill_tcp(reset, &reset->headers.v6.tcp, &reset->headers.v6.ip.saddr, 2 * sizeof(union address),
+			       p);
+		return sizeof(reset->headers.v6);
 	}
-	reset->v4.ip = (struct iphdr){
+	reset->headers.v4.ip = (struct iphdr){
 		.version = 4,
 		.ihl = sizeof(struct iphdr) / 4,
-		.tot_len = bpf_htons(sizeof(reset->v4)),
+		.tot_len = bpf_htons(sizeof(reset->headers.v4)),
 		.frag_off = bpf_htons(IPV4_DONT_FRAGMENT),
 		.ttl = RESET_HOP_LIMIT,
 		.protocol = IPPROTO_TCP,
 	};
-	reset->v4.ip.saddr = p->tuple.local.words[3];
-	reset->v4.ip.daddr = p->tuple.remote.words[3];
-	reset->v4.ip.check = checksum(&reset->v4.ip, sizeof(struct iphdr), 0);
-	reset_fill_tcp(&reset->v4.tcp, &reset->v4.ip.saddr, 2 * sizeof(__be32), p);
-	return sizeof(reset->v4);
+	reset->headers.v4.ip.saddr = p->tuple.local.words[3];
+	reset->headers.v4.ip.daddr = p->tuple.remote.words[3];
+	reset->headers.v4.ip.check =
+		checksum_fold((__u32)bpf_csum_diff(NULL, 0, (void *)&reset->headers.v4.ip, sizeof(struct iphdr), 0));
+	reset_fill_tcp(reset, &reset->headers.v4.tcp, &reset->headers.v4.ip.saddr, 2 * sizeof(__be32), p);
+	return sizeof(reset->headers.v4);
 }

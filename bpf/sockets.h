@@ -34,7 +34,8 @@ static __noinline void flow_from_socket(void *ctx, struct packet *p)
 	if (!socket)
 		return;
 
-	bool connected = socket->dst_port, asking = is_tcp(p) ? socket->state == BPF_TCP_SYN_SENT : !is_server_port(p);
+	bool connected = socket->dst_port,
+	     asking = is_tcp(p) ? socket->state == BPF_TCP_SYN_SENT : !is_answer(p, connected);
 
 	bpf_sk_release(socket);
 	if (connected)

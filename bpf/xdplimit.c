@@ -11,9 +11,6 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define PADDED_FRAME 64
 #define TAGGED_FRAME (ETH_FRAME_LEN + MAX_VLAN_TAGS * sizeof(struct vlan_tag))
 
-// All the headers that anybody has reason to send.
-#define PULLED_BYTES 2048
-
 struct mac_addresses {
 	__u8 destination[ETH_ALEN];
 	__u8 source[ETH_ALEN];
@@ -40,14 +37,16 @@ static __always_inline __u32 reset_frame_length(const struct packet *p, __u32 re
 __global bool xdp_rewrite_as_reset(struct xdp_md *ctx, const struct packet *p)
 {
 	struct mac_addresses macs = {};
-	union reset reset = {};
+	struct reset reset = {};
 	__u64 length = opaque(reset_build(p, &reset)), frame_length = bpf_xdp_get_buff_len(ctx);
 
-	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
+	if (!p || (length != sizeof(reset.headers.v4) && length != sizeof(reset.headers.v6)))
 		return false;
+	(p->tuple.ipv6 ? &reset.headers.v6.tcp : &reset.headers.v4.tcp)->check =
+		checksum_fold((__u64)reset.pseudo_sum + reset.header_sum);
 	return !bpf_xdp_load_bytes(ctx, 0, &macs, sizeof(macs)) &&
 	       !bpf_xdp_store_bytes(ctx, 0, turned_around(&macs), sizeof(macs)) &&
-	       !bpf_xdp_store_bytes(ctx, p->network_offset, &reset, length) &&
+	       !bpf_xdp_store_bytes(ctx, p->network_offset, &reset.headers, length) &&
 	       !bpf_xdp_adjust_tail(ctx, reset_frame_length(p, length, frame_length) - frame_length);
 }
 
@@ -62,20 +61,33 @@ __global int xdp_report(struct xdp_md *ctx, const struct packet *p)
 	return 0;
 }
 
-static __always_inline struct cursor xdp_start(struct xdp_md *ctx, struct packet *p, bool plain)
-{
-	const void *start = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+// Twice what is ever copied, and a header more, so that the verifier sees every offset fit.
+struct header_copy {
+	__u8 bytes[2 * MAX_HEADER_BYTES + 64];
+};
 
-	*p = (struct packet){ .bytes = opaque(end - start), .segments = 1 };
-	return (struct cursor){ start, start, end, .plain = plain };
-}
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct header_copy);
+} header_copies SEC(".maps");
 
+// Reads from a copy, since a driver need not put the headers in a frame's first buffer. With a jumbo MTU, mlx5 puts
+// nothing there at all.
 __global int xdp_parse_in_full(struct xdp_md *ctx, struct packet *p)
 {
-	if (!p)
+	struct header_copy *copy = array_at(&header_copies, 0);
+	__u64 length = bpf_xdp_get_buff_len(ctx),
+	      copied = opaque(smaller(length, MAX_HEADER_BYTES) - 1) % MAX_HEADER_BYTES + 1;
+
+	if (!p || !copy)
+		return PARSED_MALFORMED;
+	*p = (struct packet){ .bytes = length, .segments = 1 };
+	if (bpf_xdp_load_bytes(ctx, 0, copy->bytes, copied))
 		return PARSED_MALFORMED;
 
-	struct cursor c = xdp_start(ctx, p, false);
+	struct cursor c = { copy->bytes, copy->bytes, copy->bytes + copied };
 
 	return parse_inbound(&c, parse_ethernet(&c, p), p);
 }
@@ -90,14 +102,14 @@ static __always_inline bool may_have_more_buffers(const struct packet *p)
 SEC("xdp.frags")
 int xdplimit_xdp(struct xdp_md *ctx)
 {
-	struct packet p;
-	struct cursor c = xdp_start(ctx, &p, true);
+	const void *start = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
+	struct packet p = { .bytes = opaque(end - start), .segments = 1 };
+	struct cursor c = { start, start, end, .plain = true };
 	enum parsed parsed = parse_ip(&c, parse_ethernet(&c, &p), &p, INCOMING);
 
 	if (unlikely(parsed != PARSED_IP))
 		parsed = xdp_parse_in_full(ctx, &p);
-
-	if (unlikely(may_have_more_buffers(&p)))
+	else if (unlikely(may_have_more_buffers(&p)))
 		p.bytes = bpf_xdp_get_buff_len(ctx);
 
 	judge(ctx, &p, parsed);
@@ -141,31 +153,40 @@ static __always_inline bool pull_headers(struct __sk_buff *skb)
 {
 	__u32 length = skb->len;
 
-	return !bpf_skb_pull_data(skb, length < PULLED_BYTES ? length : PULLED_BYTES);
+	return !bpf_skb_pull_data(skb, length < MAX_HEADER_BYTES ? length : MAX_HEADER_BYTES);
 }
 
 // Charges a packet that GRO has merged as the packets that it was.
 static __always_inline void count_segments(const struct __sk_buff *skb, struct packet *p)
 {
-	if (skb->gso_segs <= 1)
+	__u32 size = skb->gso_size, segments = skb->gso_segs;
+	__u32 headers = is_tcp(p) ? p->bytes - p->payload : p->transport_offset + sizeof(union transport_header);
+
+	if (!(size | segments) || headers >= p->bytes)
 		return;
-	p->segments = skb->gso_segs;
-	p->bytes += (p->segments - 1) *
-		    (is_tcp(p) ? p->bytes - p->payload : p->transport_offset + sizeof(union transport_header));
+	// A hypervisor's merged packets say only how large their segments were.
+	p->segments = segments ?: (p->bytes - headers + size - 1) / size;
+	p->bytes += (p->segments - 1) * headers;
 }
 
 __global bool skb_rewrite_as_reset(struct __sk_buff *skb, const struct packet *p)
 {
 	struct mac_addresses macs = {};
-	union reset reset = {};
+	struct reset reset = {};
 	__u64 length = opaque(reset_build(p, &reset));
 
-	if (!p || (length != sizeof(reset.v4) && length != sizeof(reset.v6)))
+	if (!p || (length != sizeof(reset.headers.v4) && length != sizeof(reset.headers.v6)))
 		return false;
 	if (!CONSTANT(raw_ip) && (bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) ||
 				  bpf_skb_store_bytes(skb, 0, turned_around(&macs), sizeof(macs), 0)))
 		return false;
-	return !bpf_skb_store_bytes(skb, p->network_offset, &reset, length, BPF_F_INVALIDATE_HASH) &&
+
+	// The SYN may have left its checksum for a device to finish. The helper knows which part that device wants.
+	__u32 check = p->network_offset + length - sizeof(struct tcphdr) + offsetof(struct tcphdr, check);
+
+	return !bpf_skb_store_bytes(skb, p->network_offset, &reset.headers, length, BPF_F_INVALIDATE_HASH) &&
+	       !bpf_l4_csum_replace(skb, check, 0, reset.pseudo_sum, BPF_F_PSEUDO_HDR) &&
+	       !bpf_l4_csum_replace(skb, check, 0, reset.header_sum, 0) &&
 	       !bpf_skb_change_tail(skb, reset_frame_length(p, length, skb->len), 0);
 }
 
@@ -204,6 +225,13 @@ int xdplimit_in(struct __sk_buff *skb)
 	return TC_ACT_SHOT;
 }
 
+static __always_inline bool is_from_connected_socket(const struct __sk_buff *skb)
+{
+	const struct bpf_sock *socket = skb->sk;
+
+	return socket && socket->dst_port;
+}
+
 // Only watches: it drops nothing.
 SEC("tc")
 int xdplimit_out(struct __sk_buff *skb)
@@ -221,6 +249,6 @@ int xdplimit_out(struct __sk_buff *skb)
 	if (is_tcp(&p))
 		tcp_sent(&p);
 	else
-		datagram_sent(&p);
+		datagram_sent(&p, is_from_connected_socket(skb));
 	return TC_ACT_UNSPEC;
 }

@@ -1,6 +1,7 @@
 package maps
 
 import (
+	"encoding/binary"
 	"math/bits"
 	"net"
 	"net/netip"
@@ -42,10 +43,8 @@ func masksOf(lengths policy.PrefixLengths) [2]bpfobj.CAddress {
 
 // prefixUnder is the source that an address belongs to under a pair of masks.
 func prefixUnder(masks [2]bpfobj.CAddress, a bpfobj.CAddress, ipv6 bool) netip.Prefix {
-	length := 0
-	for _, b := range masks[family(ipv6)].Bytes {
-		length += bits.OnesCount8(b)
-	}
+	mask := masks[family(ipv6)].Bytes
+	length := bits.OnesCount64(binary.BigEndian.Uint64(mask[:8])) + bits.OnesCount64(binary.BigEndian.Uint64(mask[8:]))
 	if !ipv6 {
 		length -= mappedBits
 	}

@@ -43,71 +43,85 @@ func (c *autoBanCache) forget() {
 
 // AutoBans lists the automatic bans that hold now, in no order. If the table cannot be read, it gives the last reading.
 func (s *State) AutoBans() []AutoBan {
-	var bans []AutoBan
-	s.current.eachAutoBan(func(ban AutoBan, _ autoBanRecord, holds bool) {
-		if holds {
-			bans = append(bans, ban)
+	d := s.current
+	records, now := d.autoBanRecords()
+	names := d.registry.ruleNames()
+	bans := make([]AutoBan, 0, len(records))
+	for _, record := range records {
+		if masks, holds := d.holds(record, now); holds {
+			bans = append(bans, record.describe(prefixUnder(masks, record.Source, record.Ipv6), names[record.Rule], now))
 		}
-	})
+	}
 	return bans
 }
 
-// eachAutoBan visits the bans that have not ended. One holds only while the policy looks for its salt.
-func (d *Datapath) eachAutoBan(visit func(ban AutoBan, record autoBanRecord, holds bool)) {
-	now, err := d.state.clock.now()
-	if err != nil || !d.constants.AutoBans {
-		return
+// CountAutoBans is what AutoBans would return, in numbers.
+func (s *State) CountAutoBans() (enforced, observed int) {
+	records, now := s.current.autoBanRecords()
+	for _, record := range records {
+		if _, holds := s.current.holds(record, now); holds && record.Observed {
+			observed++
+		} else if holds {
+			enforced++
+		}
 	}
-	compiled, names := d.policy.first(), map[uint16]string{}
-	for _, rule := range d.registry.Rules[1:] {
-		names[uint16(rule.Slot)] = rule.Name
-	}
+	return enforced, observed
+}
 
-	for _, record := range d.autoBanRecords(now) {
-		rule := &compiled.Rules[record.Rule]
-		ban := AutoBan{
-			Rule: names[record.Rule], Scope: policy.ScopeRule, Observed: record.Observed, Level: int(record.state.note()),
-			Age: time.Duration(now.Coarse - record.Since), Remaining: time.Duration(record.state.expiry() - now.Coarse),
-		}
-		masks, salts := rule.Ban.Masks, []uint64{rule.Enforced.BanSalt, rule.Observed.BanSalt}
-		if record.Host {
-			anyRule := &compiled.Rules[bpfobj.CRuleLayoutNO_RULE]
-			ban.Scope = policy.ScopeHost
-			masks, salts = compiled.HostBanMasks, []uint64{anyRule.Enforced.HostBanSalt, anyRule.Observed.HostBanSalt}
-		}
-		if ban.Remaining > 0 {
-			ban.Source = prefixUnder(masks, record.Source, record.Ipv6)
-			visit(ban, record, slices.Contains(salts, record.Salt))
-		}
+func (r autoBanRecord) describe(source netip.Prefix, rule string, now moment) AutoBan {
+	ban := AutoBan{
+		Source: source, Rule: rule, Scope: policy.ScopeRule, Observed: r.Observed, Level: int(r.state.note()),
+		Age: time.Duration(now.Coarse - r.Since), Remaining: time.Duration(r.state.expiry() - now.Coarse),
 	}
+	if r.Host {
+		ban.Scope = policy.ScopeHost
+	}
+	return ban
+}
+
+// holds reports whether a ban has not ended and the policy still looks for its salt, and with which masks.
+func (d *Datapath) holds(record autoBanRecord, now moment) ([2]bpfobj.CAddress, bool) {
+	compiled := d.policy.first()
+	rule := &compiled.Rules[record.Rule]
+	masks, enforced, observed := rule.Ban.Masks, rule.Enforced.BanSalt, rule.Observed.BanSalt
+	if record.Host {
+		rule = &compiled.Rules[bpfobj.CRuleLayoutNO_RULE]
+		masks, enforced, observed = compiled.HostBanMasks, rule.Enforced.HostBanSalt, rule.Observed.HostBanSalt
+	}
+	return masks, now.Coarse < record.state.expiry() && (record.Salt == enforced || record.Salt == observed)
 }
 
 // rekeyAutoBans places anew the bans that held under the policy before, and that this one would not find because it
 // bans another prefix or scope.
 func (d *Datapath) rekeyAutoBans(before *Datapath) error {
-	if before == nil || !before.constants.AutoBans {
+	if before == nil {
 		return nil
 	}
-	held := map[bpfobj.CAutoBan]bool{}
-	before.eachAutoBan(func(_ AutoBan, record autoBanRecord, holds bool) { held[record.CAutoBan] = holds })
+	records, now := before.autoBanRecords()
+	names := before.registry.ruleNames()
 	var lost []AutoBan
-	d.eachAutoBan(func(ban AutoBan, record autoBanRecord, holds bool) {
-		if held[record.CAutoBan] && !holds && !ban.Observed {
+	for _, record := range records {
+		_, held := before.holds(record, now)
+		if _, holds := d.holds(record, now); held && !holds && !record.Observed {
 			offender := fromAddress(record.Source, record.Ipv6)
-			ban.Source = netip.PrefixFrom(offender, offender.BitLen())
-			lost = append(lost, ban)
+			lost = append(lost, record.describe(netip.PrefixFrom(offender, offender.BitLen()), names[record.Rule], now))
 		}
-	})
+	}
 	return d.state.RestoreAutoBans(lost)
 }
 
-func (d *Datapath) autoBanRecords(now moment) []autoBanRecord {
+// autoBanRecords may include bans that have ended by the moment that it returns.
+func (d *Datapath) autoBanRecords() ([]autoBanRecord, moment) {
 	s, cache := d.state, &d.state.autoBans
+	now, err := s.clock.now()
+	if err != nil || !d.constants.AutoBans {
+		return nil, now
+	}
 	cache.mu.Lock()
 	defer cache.mu.Unlock()
 	placed, err := s.incidents(bpfobj.CIncidentINCIDENT_AUTO_BAN)
 	if err != nil || cache.valid && placed == cache.placed {
-		return cache.records
+		return cache.records, now
 	}
 
 	const column = int(bpfobj.CColumnCOLUMN_AUTO_BANS)
@@ -121,7 +135,7 @@ func (d *Datapath) autoBanRecords(now moment) []autoBanRecord {
 			}
 		})
 	})
-	return cache.records
+	return cache.records, now
 }
 
 // RestoreAutoBans puts bans back into the kernel, or moves the ends of those that it has. It skips bans whose rule no

@@ -102,6 +102,15 @@ func (r *registry) ruleWhere(matches func(ruleEntry) bool) *ruleEntry {
 	return nil
 }
 
+// ruleNames has each rule's name at its slot.
+func (r *registry) ruleNames() []string {
+	names := make([]string, ruleSlots)
+	for _, rule := range r.Rules {
+		names[rule.Slot] = rule.Name
+	}
+	return names
+}
+
 // limitIDs is the set of the ids that are in use.
 func (r *registry) limitIDs() map[int]bool {
 	ids := map[int]bool{}

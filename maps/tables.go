@@ -22,6 +22,7 @@ const (
 	sharedSection      = ".data.shared"
 	pacersSection      = ".data.pacers"
 	flowsSection       = ".data.flows"
+	askersSection      = ".data.askers"
 	firstColumnSection = ".data.column0"
 	traceSection       = ".data.trace"
 	policySection      = ".bss"
@@ -96,6 +97,7 @@ func tableSpecs(object *ebpf.CollectionSpec, capacity policy.Capacity, columns [
 	add(pacersSection, arraySpec("pacers", uint32(limitIDs)*sizeOf[bpfobj.CPacer](), 1), 0, paceTypes...)
 	fragmentSets := uint32(bpfobj.CFragmentLayoutFRAGMENT_SETS)
 	add(bpfobj.CMapFragments, slotsSpec("fragments", fragmentSets), 0, append([]string{"reason"}, slotTypes...)...)
+	add(askersSection, slotsSpec("askers", uint32(bpfobj.CAskerLayoutASKER_SETS)), 0, slotTypes...)
 	fixed(bpfobj.CMapServedPorts, 1<<16)
 	fixed(bpfobj.CMapOverrideFilter, filterWords, "override_layout")
 	fixed(bpfobj.CMapCounters, 0, "rule_counters", "verdict", "reason")

@@ -35,6 +35,12 @@ type CAddressClass struct {
 	_     [6]byte
 }
 
+type CAskerLayout uint32
+
+const (
+	CAskerLayoutASKER_SETS CAskerLayout = 8192
+)
+
 type CAutoBan struct {
 	_        structs.HostLayout
 	Source   CAddress
@@ -543,6 +549,7 @@ const (
 	CMapEvents          = "events"
 	CMapFlowDetails     = "flow_details"
 	CMapFragments       = "fragments"
+	CMapHeaderCopies    = "header_copies"
 	CMapIncidents       = "incidents"
 	CMapListClasses     = "list_classes"
 	CMapOverrideFilter  = "override_filter"
@@ -561,6 +568,7 @@ const (
 	CProgXdplimitXdp    = "xdplimit_xdp"
 	CVarAddressBounds4  = "address_bounds4"
 	CVarAddressBounds6  = "address_bounds6"
+	CVarAskers          = "askers"
 	CVarColumn0         = "column0"
 	CVarExports         = "exports"
 	CVarFlows           = "flows"
@@ -636,6 +644,7 @@ type CMapSpecs struct {
 	Events          *ebpf.MapSpec `ebpf:"events"`
 	FlowDetails     *ebpf.MapSpec `ebpf:"flow_details"`
 	Fragments       *ebpf.MapSpec `ebpf:"fragments"`
+	HeaderCopies    *ebpf.MapSpec `ebpf:"header_copies"`
 	Incidents       *ebpf.MapSpec `ebpf:"incidents"`
 	ListClasses     *ebpf.MapSpec `ebpf:"list_classes"`
 	OverrideFilter  *ebpf.MapSpec `ebpf:"override_filter"`
@@ -652,6 +661,7 @@ type CMapSpecs struct {
 type CVariableSpecs struct {
 	AddressBounds4 *ebpf.VariableSpec `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.VariableSpec `ebpf:"address_bounds6"`
+	Askers         *ebpf.VariableSpec `ebpf:"askers"`
 	Column0        *ebpf.VariableSpec `ebpf:"column0"`
 	Exports        *ebpf.VariableSpec `ebpf:"exports"`
 	Flows          *ebpf.VariableSpec `ebpf:"flows"`
@@ -691,6 +701,7 @@ type CMaps struct {
 	Events          *ebpf.Map `ebpf:"events"`
 	FlowDetails     *ebpf.Map `ebpf:"flow_details"`
 	Fragments       *ebpf.Map `ebpf:"fragments"`
+	HeaderCopies    *ebpf.Map `ebpf:"header_copies"`
 	Incidents       *ebpf.Map `ebpf:"incidents"`
 	ListClasses     *ebpf.Map `ebpf:"list_classes"`
 	OverrideFilter  *ebpf.Map `ebpf:"override_filter"`
@@ -713,6 +724,7 @@ func (m *CMaps) Close() error {
 		m.Events,
 		m.FlowDetails,
 		m.Fragments,
+		m.HeaderCopies,
 		m.Incidents,
 		m.ListClasses,
 		m.OverrideFilter,
@@ -730,6 +742,7 @@ func (m *CMaps) Close() error {
 type CVariables struct {
 	AddressBounds4 *ebpf.Variable `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.Variable `ebpf:"address_bounds6"`
+	Askers         *ebpf.Variable `ebpf:"askers"`
 	Column0        *ebpf.Variable `ebpf:"column0"`
 	Exports        *ebpf.Variable `ebpf:"exports"`
 	Flows          *ebpf.Variable `ebpf:"flows"`
