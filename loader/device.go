@@ -21,8 +21,13 @@ const (
 	bare
 )
 
-func framingOf(encapsulation string) framing {
-	switch encapsulation {
+func framingOf(link netlink.Link) framing {
+	// A GRE tunnel without one far end shows tc its outer header.
+	if gre, ok := link.(*netlink.Gretun); ok && !gre.FlowBased &&
+		(gre.Remote == nil || gre.Remote.IsUnspecified() || gre.Remote.IsMulticast()) {
+		return unsupported
+	}
+	switch link.Attrs().EncapType {
 	case "ether", "loopback":
 		return ethernet
 	case "none", "void", "ppp", "ipip", "tunnel6", "sit", "gre",
@@ -83,7 +88,7 @@ func newDevices(links []netlink.Link) devices {
 			altNames: attrs.AltNames,
 			kind:     l.Type(),
 			mtu:      attrs.MTU,
-			framing:  framingOf(attrs.EncapType),
+			framing:  framingOf(l),
 			loopback: attrs.Flags&net.FlagLoopback != 0,
 		}
 		if attrs.Xdp != nil {
