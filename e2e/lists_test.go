@@ -149,12 +149,12 @@ func TestAFeedIsFollowedAndItsLastGoodCopyKept(t *testing.T) {
 	feed := l.newFeed(lines(both(0)...))
 	l.policy("block: {url: %q, refresh: 1s}", feed.url)
 	agent := l.Start()
-	l.Await("the first copy", func() bool { return l.Status().Reloads.Succeeded == 1 })
+	l.Await("the first copy", func() bool { return l.tries(netlab.IPv4.Clients[0], webPort) != nil })
 	expect(0, 1)
 	l.Await("a conditional request", func() bool { return feed.unchanged.Load() > 0 })
 
 	feed.text.Store(new(lines(both(1)...)))
-	l.Await("the second copy", func() bool { return l.Status().Reloads.Succeeded == 2 })
+	l.Await("the second copy", func() bool { return l.tries(netlab.IPv4.Clients[1], webPort) != nil })
 	expect(1, 0)
 
 	feed.text.Store(new("<html><body>Down for maintenance</body></html>\n"))
