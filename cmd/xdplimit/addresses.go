@@ -17,11 +17,13 @@ func addressFileFlag(cmd *cobra.Command, file *string) {
 // addresses returns those on the command line, and those in file if it is set. Unless private is set, an entry of
 // the file that covers a whole private range does not count for that range, as in a policy's block list.
 func (e *env) addresses(args []string, file string, private bool) ([]client.Address, error) {
-	addresses := make([]client.Address, len(args))
-	for i, arg := range args {
-		if err := addresses[i].UnmarshalText([]byte(arg)); err != nil {
+	addresses := make([]client.Address, 0, len(args))
+	for _, arg := range args {
+		var address client.Address
+		if err := address.UnmarshalText([]byte(arg)); err != nil {
 			return nil, usageErrorf("%v", err)
 		}
+		addresses = append(addresses, address)
 	}
 	if file == "" {
 		return addresses, nil
