@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gopacket/gopacket/pcapgo"
+
 	"github.com/xdplimit/xdplimit/bench/traffic"
 	"github.com/xdplimit/xdplimit/client"
 	"github.com/xdplimit/xdplimit/internal/testnet"
@@ -41,6 +43,11 @@ func TestEventsShowRefusalsBansAndChanges(t *testing.T) {
 	text.interrupt()
 	l.holds(testnet.Run(t, l.Namespace, "sh", "-c", `tcpdump -nr - <"$0"`, capture),
 		"240.1.0.1.40000 > 192.0.2.1.80: Flags [S]", "3fff:0:1::6.40000 > 2001:db8::1.22: Flags [S]")
+
+	piped := l.Try("events", "--pcap", "-", "--for", "10ms")
+	if _, err := pcapgo.NewNgReader(strings.NewReader(piped.Stdout), pcapgo.DefaultNgReaderOptions); err != nil {
+		t.Errorf("standard output is no capture: %v: %+v", err, piped)
+	}
 
 	l.agent.Stop(syscall.SIGTERM)
 	if rest, status := lines.finish(); status != 1 || !strings.Contains(rest, "agent stopped") {

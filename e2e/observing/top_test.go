@@ -53,8 +53,8 @@ func TestTopFindsAFlooderAmongForgedSources(t *testing.T) {
 
 func TestTopPrintsASnapshotWithoutATerminal(t *testing.T) {
 	l := newLab(t, twoADay+"allow: 240.1.0.1")
-	l.holds(l.Run("top"), "0 refused")
 	l.send(2, syn(mallory, 80))
+	l.holds(l.Run("top"), "0 refused")
 	l.keepSending(syn(alice, 80), syn(mallory, 80), syn(victor, 81))
 	var top client.Top
 	l.Await("all three", func() bool {

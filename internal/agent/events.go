@@ -84,7 +84,7 @@ func (a *Agent) readBatch(events *maps.EventReader) bool {
 
 func (a *Agent) handleEvent(event maps.Event, at time.Time) {
 	if event.Kind == maps.EventSample {
-		a.censuses.add(event)
+		a.censuses.add(event, at)
 		return
 	}
 	a.offerToFleet(event)

@@ -3,7 +3,6 @@ package agent
 import (
 	"cmp"
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -18,7 +17,7 @@ const sampleLease = 2 * time.Second
 // censuses holds one for each call of Top that is under way.
 type censuses struct {
 	mu   sync.Mutex
-	open []*heavy.Census
+	open map[*heavy.Census]time.Time // when each began
 }
 
 // begin returns a census that gets every sample until end is called.
@@ -26,11 +25,14 @@ func (c *censuses) begin() (census *heavy.Census, end func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	census = new(heavy.Census)
-	c.open = append(c.open, census)
+	if c.open == nil {
+		c.open = map[*heavy.Census]time.Time{}
+	}
+	c.open[census] = time.Now()
 	return census, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.open = slices.DeleteFunc(c.open, func(other *heavy.Census) bool { return other == census })
+		delete(c.open, census)
 	}
 }
 
@@ -40,11 +42,14 @@ func (c *censuses) taking() bool {
 	return len(c.open) > 0
 }
 
-func (c *censuses) add(sample maps.Event) {
+// add keeps a sample that was taken for an earlier census, and read late, out of a later one.
+func (c *censuses) add(sample maps.Event, at time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, census := range c.open {
-		census.Add(sample)
+	for census, began := range c.open {
+		if !at.Before(began) {
+			census.Add(sample)
+		}
 	}
 }
 
