@@ -17,6 +17,7 @@ type Kernel interface {
 	Override([]maps.Override) error
 	ReplaceOverrides([]maps.Override) error
 	AutoBans() []maps.AutoBan
+	CountAutoBans() (enforced, observed int)
 	RestoreAutoBans([]maps.AutoBan) error
 	Forget(...netip.Prefix) error
 }

@@ -66,13 +66,7 @@ func (l *Ledger) Count() Counts {
 			}
 		}
 	}
-	for _, ban := range l.kernel.AutoBans() {
-		if ban.Observed {
-			counts.Observed++
-		} else {
-			counts.Automatic++
-		}
-	}
+	counts.Automatic, counts.Observed = l.kernel.CountAutoBans()
 	return counts
 }
 
