@@ -21,6 +21,7 @@ int xdplimit_clock(struct clock_reading *reading)
 struct seed_request {
 	struct tuple tuple;
 	bool outbound;
+	bool host_fin;
 	// The programs are attached. Before that the connection could end unseen, so it gets neither a seat nor
 	// a long life.
 	bool watched;
@@ -31,25 +32,26 @@ SEC("syscall")
 int xdplimit_seed(const struct seed_request *request)
 {
 	struct packet p = { .tuple = request->tuple, .now = clock_coarse() };
-	__u32 note = FLOW_DESCRIBED | (request->outbound ? FLOW_OUTBOUND : 0);
+	__u32 note = request->outbound ? FLOW_OUTBOUND : 0;
 
 	flow_lookup(&p);
 	if (!request->outbound)
 		p.decision.rule = rule_of_flow(&p);
-	if (!is_tcp(&p)) {
-		if (!p.flow_state && request->outbound)
-			flow_open(&p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, note | FLOW_DATAGRAMS);
-		else if (!p.flow_state)
-			flow_open(&p, RANK_ACTIVE, rule_at(p.decision.rule)->idle_other, note | FLOW_DATAGRAMS);
-		return 0;
-	}
+	if (!p.flow_state || flow_phase(&p) == FLOW_ONE_SIDED || flow_phase(&p) == FLOW_UNCONFIRMED) {
+		__u64 lifetime = request->outbound ? OUTBOUND_OTHER_LIFETIME : rule_at(p.decision.rule)->idle_other;
 
-	if (!p.flow_state || flow_phase(&p) == FLOW_ONE_SIDED || flow_phase(&p) == FLOW_UNCONFIRMED)
-		flow_open(&p, RANK_PROVEN, HANDSHAKE_LIFETIME, note | FLOW_ESTABLISHED);
+		flow_open_in_detail(&p, is_tcp(&p) || request->outbound ? RANK_PROVEN : RANK_ACTIVE,
+				    is_tcp(&p) ? HANDSHAKE_LIFETIME : lifetime,
+				    note | (is_tcp(&p) ? FLOW_ESTABLISHED : FLOW_DATAGRAMS));
+	}
 
 	struct flow_detail *detail = tcp_detail(&p);
 
-	if (detail && request->watched && flow_phase(&p) == FLOW_ESTABLISHED)
+	if (!detail || flow_phase(&p) != FLOW_ESTABLISHED)
+		return 0;
+	if (request->host_fin)
+		detail->host_fin = true;
+	if (request->watched)
 		tcp_keep_alive(&p, detail);
 	return 0;
 }

@@ -1,8 +1,8 @@
 // Flows of UDP, and of every other protocol that has no handshake.
 #pragma once
 
-#include "flows.h"
 #include "parse.h"
+#include "seats.h"
 
 // Until when each port counts as one that answers others.
 ARRAY(served_ports, __u64);
@@ -116,5 +116,5 @@ static __always_inline void datagram_sent(struct packet *p, bool connected)
 	else if (p->flow_state)
 		datagram_answered(p);
 	else if (!is_answer(p, connected))
-		flow_open(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, FLOW_DATAGRAMS | FLOW_OUTBOUND | FLOW_DESCRIBED);
+		flow_open_in_detail(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, FLOW_DATAGRAMS | FLOW_OUTBOUND);
 }

@@ -174,8 +174,6 @@ __global bool flow_open(struct packet *p, enum flow_rank rank, __u64 lifetime, _
 		return false;
 	}
 	p->flow = table_index(t, slot);
-	if (note & FLOW_DESCRIBED)
-		flow_describe(p);
 	timed_set(slot, timed(rank, now + lifetime + REFRESH_INTERVAL, note & TIMED_NOTE_MAX));
 	p->flow_state = READ_ONCE(slot->state);
 	return true;

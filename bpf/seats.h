@@ -77,3 +77,24 @@ static __always_inline bool seat_is_current(const struct packet *p, const struct
 	return detail->seating == rule->seating &&
 	       (!rule->seating || detail->since == (__u32)(p->now / seat_quarter_length(rule)));
 }
+
+// Opens a flow that the host takes part in, and returns its fresh detail, or NULL. Whichever connection had the slot
+// gives up its seat: its close could no longer be seen.
+static __always_inline struct flow_detail *flow_open_in_detail(struct packet *p, enum flow_rank rank, __u64 lifetime,
+							       __u32 note)
+{
+	struct flow_detail *detail = flow_open(p, rank, lifetime, note) ? array_at(&flow_details, p->flow) : NULL;
+
+	if (!detail)
+		return NULL;
+	if (CONSTANT(concurrent) && detail->seating) {
+		struct tuple newcomer = p->tuple;
+
+		p->tuple = detail->tuple;
+		seat_leave(p, detail);
+		p->tuple = newcomer;
+	}
+	flow_describe(p);
+	flow_change_note(p, note | FLOW_DESCRIBED);
+	return detail;
+}

@@ -173,14 +173,9 @@ static __always_inline void tcp_syn_received(struct packet *p)
 // Records that the host has sent this segment, and that the peer has yet to acknowledge it.
 static __always_inline void tcp_expect_proof(struct packet *p, __u32 note)
 {
-	struct flow_detail *detail = tcp_detail(p);
+	enum flow_rank rank = note & FLOW_OUTBOUND ? RANK_PROVEN : RANK_UNPROVEN;
+	struct flow_detail *detail = flow_open_in_detail(p, rank, HANDSHAKE_LIFETIME, note);
 
-	if (detail)
-		seat_leave(p, detail);
-	if (!flow_open(p, note & FLOW_OUTBOUND ? RANK_PROVEN : RANK_UNPROVEN, HANDSHAKE_LIFETIME,
-		       note | FLOW_DESCRIBED))
-		return;
-	detail = tcp_detail(p);
 	if (!detail)
 		return;
 	detail->since = p->seq + !!(p->tcp_flags & TCP_SYN);

@@ -56,6 +56,7 @@ type Connection struct {
 	Protocol      policy.Protocol
 	Local, Remote netip.AddrPort
 	Outbound      bool // the host opened it
+	Closing       bool // the host has sent its FIN; only Seed reads this
 }
 
 func toTuple(c Connection) bpfobj.CTuple {

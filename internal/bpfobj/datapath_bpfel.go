@@ -426,8 +426,9 @@ type CSeedRequest struct {
 	_        structs.HostLayout
 	Tuple    CTuple
 	Outbound bool
+	HostFin  bool
 	Watched  bool
-	_        [6]byte
+	_        [5]byte
 }
 
 type CSharedState struct {
