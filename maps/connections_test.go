@@ -258,6 +258,27 @@ func TestAdoptedConnectionsKeepGoingAndTakeSeats(t *testing.T) {
 	r.expect(synTo(seatsPort, client), overOwnLimit)
 }
 
+func TestEvictedConnectionGivesUpItsSeatAtOnce(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	open := r.fillSeats(client)
+	query := testframe.UDP(newPort(ipv4.host), newPort(ipv4.forger())).Frame()
+	for range 5 * capacity {
+		testframe.SetDestination(query, ipv4.forger())
+		r.emitFrame(query)
+	}
+	evicted := count(seats, func(i int) bool { return r.stateOf(open[i]) == "" })
+	r.between("evicted by the host's own flows", evicted, seats/2, seats)
+	r.expect(synTo(seatsPort, client), withinLimits)
+}
+
+func TestSeededConnectionThatTheHostHasClosedTakesNoSeat(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	c := newConnection(fullHousePort, client)
+	check(t, r.Seed([]maps.Connection{{Protocol: policy.TCP, Local: c.host, Remote: c.peer, Closing: true}}))
+	r.expectState(c, "closing")
+	r.equal("free seats", r.connects(2, fullHousePort, client), 1)
+}
+
 func TestSeededConnectionsAreKnownFromTheirFirstPacket(t *testing.T) {
 	sharedRig(t, modelPolicy).eachFamily(func(r rig, f family) {
 		client := f.client()

@@ -21,7 +21,9 @@ type Flow struct {
 func (s *State) Seed(connections []Connection) error {
 	requests := make([]bpfobj.CSeedRequest, len(connections))
 	for i, c := range connections {
-		requests[i] = bpfobj.CSeedRequest{Tuple: toTuple(c), Outbound: c.Outbound, Watched: len(s.current.hooked) > 0}
+		requests[i] = bpfobj.CSeedRequest{
+			Tuple: toTuple(c), Outbound: c.Outbound, HostFin: c.Closing, Watched: len(s.current.hooked) > 0,
+		}
 	}
 	return ask(s.current, variant{function: bpfobj.CProgXdplimitSeed}, requests...)
 }

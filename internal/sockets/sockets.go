@@ -88,21 +88,24 @@ func list(protocol policy.Protocol, dump func(family uint8) ([]*netlink.Socket, 
 		}
 		outbound := s.State == netlink.TCP_SYN_SENT || !listening.accept(local)
 		sockets = append(sockets, Socket{
-			Connection: maps.Connection{Protocol: protocol, Local: local, Remote: remote, Outbound: outbound},
-			Owner:      s.UID,
-			Inode:      s.INode,
+			Connection: maps.Connection{
+				Protocol: protocol, Local: local, Remote: remote, Outbound: outbound, Closing: hasSentFIN(s.State),
+			},
+			Owner: s.UID,
+			Inode: s.INode,
 		})
 	}
 	return sockets, nil
 }
 
 func isOpen(state uint8) bool {
-	switch state {
-	case netlink.TCP_SYN_SENT, netlink.TCP_ESTABLISHED, netlink.TCP_CLOSE_WAIT,
-		netlink.TCP_FIN_WAIT1, netlink.TCP_FIN_WAIT2, netlink.TCP_CLOSING, netlink.TCP_LAST_ACK:
-		return true
-	}
-	return false
+	return state == netlink.TCP_SYN_SENT || state == netlink.TCP_ESTABLISHED || state == netlink.TCP_CLOSE_WAIT ||
+		hasSentFIN(state)
+}
+
+func hasSentFIN(state uint8) bool {
+	return state == netlink.TCP_FIN_WAIT1 || state == netlink.TCP_FIN_WAIT2 || state == netlink.TCP_CLOSING ||
+		state == netlink.TCP_LAST_ACK
 }
 
 type listeners map[netip.AddrPort]bool
