@@ -57,19 +57,15 @@ func TestEventsShowRefusalsBansAndChanges(t *testing.T) {
 
 func TestSampledRefusalsAddUp(t *testing.T) {
 	l := newLab(t, twoADay)
-	cores, err := traffic.Cores()
-	must(t, err)
-	onOneCore := func(packets int) { // each core samples for itself
-		must(t, traffic.OnCore(l.Namespace, cores[0], func() error { l.send(packets, syn(alice, 80)); return nil }))
-	}
+	send := func(packets int) { must(t, l.onOneCore(func() error { l.send(packets, syn(alice, 80)); return nil })) }
 	const flood = 20_000
 	events, stoodFor := 0, uint64(0)
 	for event, err := range l.Client.Events(t.Context(), client.EventsRequest{For: client.Duration(time.Minute)}) {
 		must(t, err)
 		if event.Kind == client.EventStart {
-			onOneCore(2 + flood - 1)
+			send(2 + flood - 1)
 			time.Sleep(100 * time.Millisecond) // so that the next is shown, with the count of the rest
-			onOneCore(1)
+			send(1)
 		}
 		if events, stoodFor = events+1, stoodFor+event.Packets; stoodFor >= flood {
 			break

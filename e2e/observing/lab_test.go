@@ -118,7 +118,16 @@ func (l *lab) driver(loads ...traffic.Load) *traffic.Driver {
 
 // play runs some of a driver's packets.
 func (l *lab) play(driver *traffic.Driver, packets int) error {
-	return l.Namespace.Do(func() error { _, err := driver.Run(packets); return err })
+	return l.onOneCore(func() error { _, err := driver.Run(packets); return err })
+}
+
+// onOneCore is for work that must not move: each core has its own place in a stream, and samples for itself.
+func (l *lab) onOneCore(work func() error) error {
+	cores, err := traffic.Cores()
+	if err != nil {
+		return err
+	}
+	return traffic.OnCore(l.Namespace, cores[0], work)
 }
 
 // keepSending sends the frames a hundred times a second until the test ends, or for two minutes at most.

@@ -22,12 +22,12 @@ func (k *crowdedKernel) AutoBans() []maps.AutoBan {
 
 func TestManyAutomaticBansAreSavedLessOften(t *testing.T) {
 	r := smallRig(t)
-	kernel := &crowdedKernel{Kernel: r.Ledger.kernel}
+	kernel := &crowdedKernel{Kernel: r.kernel}
 	for _, source := range scattered(25_000) {
 		kernel.bans = append(kernel.bans,
 			maps.AutoBan{Source: source, Rule: "web", Scope: policy.ScopeRule, Level: 1, Remaining: time.Hour})
 	}
-	r.Ledger.kernel = kernel
+	r.kernel = kernel
 	for range 4 {
 		r.run(saveInterval)
 	}
