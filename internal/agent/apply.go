@@ -2,6 +2,7 @@ package agent
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/xdplimit/xdplimit/internal/sockets"
@@ -14,8 +15,12 @@ func (a *Agent) apply(next *edition) error {
 	// A policy tracks only what it needs, so the next one may need connections that this one never recorded: to it
 	// they would be strays, or hold no slot. The second seeding catches those that were opened meanwhile.
 	a.seed()
+	egress := a.current.policy.Egress
 	if err := a.commit(next, a.attach); err != nil {
 		return err
+	}
+	if health, err := a.state.Health(); err == nil && !slices.Equal(egress, next.policy.Egress) {
+		a.replies.startOver(health)
 	}
 	a.settle()
 	a.rejoinFleet()

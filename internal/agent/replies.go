@@ -34,6 +34,9 @@ func (w *replyWatch) silent(now maps.Health) bool {
 	return unanswered >= unansweredLater || unanswered >= unansweredAtFirst && now.SYNsAnswered == 0
 }
 
+// startOver forgets the SYNs so far, whose answers left before more interfaces were watched.
+func (w *replyWatch) startOver(now maps.Health) { w.last, w.passedAtAnswer = now, now.SYNsPassed }
+
 // watchReplies makes the datapath careful while replies may leave unseen: it then asks the host's sockets before it
 // refuses a packet of a connection that it does not know.
 func (a *Agent) watchReplies() {

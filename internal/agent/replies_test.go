@@ -28,3 +28,13 @@ func TestReplyWatch(t *testing.T) {
 		}
 	}
 }
+
+func TestReplyWatchStartsOver(t *testing.T) {
+	var watch replyWatch
+	unanswered := maps.Health{SYNsPassed: 5}
+	watch.silent(unanswered)
+	watch.startOver(unanswered)
+	if watch.silent(unanswered) {
+		t.Error("SYNs from before the new start still count")
+	}
+}
