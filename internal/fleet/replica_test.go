@@ -95,7 +95,8 @@ func TestASlowAnswerDoesNotMoveTheClock(t *testing.T) {
 		{time.Hour, 4 * time.Second, 4 * time.Second, time.Hour},     // the node was suspended
 		{time.Minute, 5 * time.Second, 5 * time.Second, time.Minute}, // another server took over
 	} {
-		if c.set(server.Add(step.server), start.Add(step.asked), start.Add(step.answered)); c.reading.Sub(server) != step.want {
+		c.set(server.Add(step.server), start.Add(step.asked), start.Add(step.answered))
+		if c.reading.Sub(server) != step.want {
 			t.Errorf("after %+v, it reads %s", step, c.reading.Sub(server))
 		}
 	}
