@@ -54,6 +54,20 @@ func TestQueryCarriesItsCredentials(t *testing.T) {
 	}
 }
 
+func TestQueryFallsBackOnGet(t *testing.T) {
+	value, err := query(t.Context(), func(w http.ResponseWriter, r *http.Request) {
+		_, password, _ := r.BasicAuth()
+		if r.Method == http.MethodGet && password+r.FormValue("token")+r.FormValue("query") == `secretsecretup{job="a&b"}` {
+			result("scalar", `1, "3"`)(w, r)
+		} else {
+			w.WriteHeader(http.StatusMethodNotAllowed)
+		}
+	})
+	if value != 3 || err != nil {
+		t.Errorf("got %v, %v", value, err)
+	}
+}
+
 func TestAnswersThatAreNoReading(t *testing.T) {
 	for _, c := range []struct {
 		handler http.HandlerFunc
