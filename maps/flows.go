@@ -1,8 +1,14 @@
 package maps
 
 import (
+	"errors"
+	"fmt"
 	"iter"
 	"time"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
@@ -28,24 +34,74 @@ func (s *State) Seed(connections []Connection) error {
 	return ask(s.current, variant{function: bpfobj.CProgXdplimitSeed}, requests...)
 }
 
-// Flows yields the open connections, in no order. A flow of one unanswered packet is not among them. It yields nothing
+// Flows yields the open connections, in no order. A flow of one unanswered packet is not among them. It ends early
 // if the tables cannot be mapped into memory.
 func (s *State) Flows() iter.Seq[Flow] {
 	return func(yield func(Flow) bool) {
-		now, err := s.clock.now()
-		if err != nil {
-			return
-		}
-		_ = withView(s.current.maps[flowsSection], func(slots []bpfobj.CSlot) {
-			_ = withView(s.current.maps[bpfobj.CMapFlowDetails], func(details []bpfobj.CFlowDetail) {
-				for i := range slots {
-					if flow, ok := readFlow(&slots[i], &details[i], now); ok && !yield(flow) {
-						return
-					}
+		var page []Flow
+		var err error
+		for cursor := new(FlowCursor); !cursor.Done() && err == nil; {
+			page, err = s.AppendFlows(page[:0], cursor)
+			for _, flow := range page {
+				if !yield(flow) {
+					return
 				}
-			})
-		})
+			}
+		}
 	}
+}
+
+// A FlowCursor is a place in the table of flows, at first its start. It does not keep the table alive.
+type FlowCursor struct {
+	table pinName
+	slot  int
+	done  bool
+}
+
+// Done reports whether the whole table has been read.
+func (c *FlowCursor) Done() bool { return c.done }
+
+// AppendFlows appends the next page of what Flows would yield, which may be empty, and moves the cursor on. It takes
+// the same short time at any capacity. The State may change between calls; if that resizes the table, it fails.
+func (s *State) AppendFlows(flows []Flow, c *FlowCursor) ([]Flow, error) {
+	const pageSlots = 1 << 14 // so that a page of either table starts on a page of memory
+	d := s.current
+	if c.slot > 0 && c.table != d.pinNames[flowsSection] {
+		return nil, errors.New("a reload resized the table of flows while it was being read: list them again")
+	}
+	now, err := s.clock.now()
+	if err != nil {
+		return nil, err
+	}
+	all := int(d.maps[bpfobj.CMapFlowDetails].MaxEntries())
+	end := min(c.slot+pageSlots, all)
+	slots, err := openRange[bpfobj.CSlot](d.maps[flowsSection], c.slot, end)
+	if err != nil {
+		return nil, err
+	}
+	defer slots.close()
+	details, err := openRange[bpfobj.CFlowDetail](d.maps[bpfobj.CMapFlowDetails], c.slot, end)
+	if err != nil {
+		return nil, err
+	}
+	defer details.close()
+	for i := range slots.items {
+		if flow, ok := readFlow(&slots.items[i], &details.items[i], now); ok {
+			flows = append(flows, flow)
+		}
+	}
+	*c = FlowCursor{table: d.pinNames[flowsSection], slot: end, done: end == all}
+	return flows, nil
+}
+
+// openRange maps some of an array's items, of which the first must start a page of memory.
+func openRange[T any](array *ebpf.Map, from, to int) (view[T], error) {
+	size := int(sizeOf[T]())
+	memory, err := unix.Mmap(array.FD(), int64(from*size), (to-from)*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return view[T]{}, fmt.Errorf("map %v into memory: %w", array, err)
+	}
+	return view[T]{unsafe.Slice((*T)(unsafe.Pointer(&memory[0])), to-from), memory}, nil
 }
 
 func isClosedFlow(state timed) bool { return state.rank() == uint64(bpfobj.CFlowRankRANK_CLOSED) }

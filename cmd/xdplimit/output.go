@@ -56,7 +56,7 @@ func (t table[Item]) report(e *env, items iter.Seq2[Item, error]) error {
 	if e.json {
 		return jsonarray.Write(e.stdout, items)
 	}
-	const rowsAlignedTogether = 10_000
+	const rowsAlignedTogether = 1000 // nothing is printed until so many have come
 	p, rows := newPage(e.stdout), 0
 	for item, err := range items {
 		if err != nil {

@@ -144,12 +144,24 @@ func (a *Agent) Allow(request client.AllowRequest) (client.AllowResult, error) {
 	})
 }
 
-// Bans returns the bans of this moment.
-func (a *Agent) Bans() (iter.Seq[client.Ban], error) {
-	entries, err := ledgerCommand(a, "bans", nil, func([]netip.Prefix) ([]bans.Entry, error) {
-		return a.ledger.List(), nil
-	})
-	return listing(a, entries, describeBan), err
+// Bans yields the bans of one moment.
+func (a *Agent) Bans() iter.Seq2[client.Ban, error] {
+	return func(yield func(client.Ban, error) bool) {
+		entries, err := ledgerCommand(a, "bans", nil, func([]netip.Prefix) (iter.Seq[bans.Entry], error) {
+			return a.ledger.Listing(), nil
+		})
+		if err != nil {
+			yield(client.Ban{}, err)
+			return
+		}
+		listed := 0
+		for entry := range entries {
+			if listed++; !yield(describeBan(entry), nil) {
+				break
+			}
+		}
+		a.tidyAfterListing(listed)
+	}
 }
 
 func describeBan(entry bans.Entry) client.Ban {

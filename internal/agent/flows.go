@@ -3,7 +3,6 @@ package agent
 import (
 	"iter"
 	"net/netip"
-	"slices"
 
 	"go4.org/netipx"
 
@@ -12,10 +11,28 @@ import (
 	"github.com/xdplimit/xdplimit/policy/addrset"
 )
 
-// Flows returns the connections of this moment.
-func (a *Agent) Flows() (iter.Seq[client.Flow], error) {
-	flows, err := command(a, "flows", func() ([]maps.Flow, error) { return slices.Collect(a.state.Flows()), nil })
-	return listing(a, flows, describeFlow), err
+// Flows yields the open connections. It reads a page of them in each turn, and holds nothing while they are yielded.
+func (a *Agent) Flows() iter.Seq2[client.Flow, error] {
+	return func(yield func(client.Flow, error) bool) {
+		var cursor maps.FlowCursor
+		var page []maps.Flow
+		listed := 0
+		defer func() { a.tidyAfterListing(listed) }()
+		for !cursor.Done() {
+			var err error
+			page, err = command(a, "flows", func() ([]maps.Flow, error) { return a.state.AppendFlows(page[:0], &cursor) })
+			if err != nil {
+				yield(client.Flow{}, err)
+				return
+			}
+			listed += len(page)
+			for _, flow := range page {
+				if !yield(describeFlow(flow), nil) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // flowsCutBy returns the connections that bans of these prefixes would cut.
@@ -45,17 +62,9 @@ func describeFlow(flow maps.Flow) client.Flow {
 	}
 }
 
-// listing yields a copy that was taken in turn, so that its reader may be as slow as it likes.
-func listing[Item, Described any](a *Agent, items []Item, describe func(Item) Described) iter.Seq[Described] {
-	return func(yield func(Described) bool) {
-		const large = 10_000
-		if len(items) > large {
-			defer a.untidy.Store(true)
-		}
-		for _, item := range items {
-			if !yield(describe(item)) {
-				return
-			}
-		}
+func (a *Agent) tidyAfterListing(items int) {
+	const large = 10_000
+	if items > large {
+		a.untidy.Store(true)
 	}
 }

@@ -27,9 +27,9 @@ type Agent interface {
 	Allow(client.AllowRequest) (client.AllowResult, error)
 	Detach() error
 
-	// The listings hold no lock while they are read.
-	Bans() (iter.Seq[client.Ban], error)
-	Flows() (iter.Seq[client.Flow], error)
+	// The listings hold no lock while an item is yielded. An error is the last thing yielded.
+	Bans() iter.Seq2[client.Ban, error]
+	Flows() iter.Seq2[client.Flow, error]
 }
 
 // The largest request bodies. The larger holds five million IPv6 addresses of any length.

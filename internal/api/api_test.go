@@ -38,13 +38,30 @@ func (fakeAgent) Ban(request client.BanRequest) (client.BanResult, error) {
 	return client.BanResult{Banned: len(request.Addresses)}, nil
 }
 
-func (a fakeAgent) Bans() (iter.Seq[client.Ban], error) {
-	return func(yield func(client.Ban) bool) {
+func (a fakeAgent) Bans() iter.Seq2[client.Ban, error] {
+	return func(yield func(client.Ban, error) bool) {
 		defer close(a.listingEnded)
-		for i := 0; yield(client.Ban{Address: address(i)}); {
+		for i := 0; yield(client.Ban{Address: address(i)}, nil); {
 			i++
 		}
-	}, nil
+	}
+}
+
+// failingFlows fails after so many flows.
+type failingFlows struct {
+	Agent
+	after int
+}
+
+func (a failingFlows) Flows() iter.Seq2[client.Flow, error] {
+	return func(yield func(client.Flow, error) bool) {
+		for range a.after {
+			if !yield(client.Flow{}, nil) {
+				return
+			}
+		}
+		yield(client.Flow{}, errors.New("the table is gone"))
+	}
 }
 
 func address(i int) client.Address {
@@ -140,6 +157,18 @@ func TestListingIsStreamed(t *testing.T) {
 		}
 	}
 	<-agent.listingEnded
+}
+
+func TestFailedListingEndsInAnError(t *testing.T) {
+	for after, want := range map[int]string{0: "the table is gone", 1: "EOF", 5000: "EOF"} {
+		var last error
+		for _, err := range client.New(serve(t, failingFlows{fakeAgent{}, after}, Patience)).Flows(t.Context()) {
+			last = err
+		}
+		if last == nil || !strings.Contains(last.Error(), want) {
+			t.Errorf("after %d flows: got %v, want %q", after, last, want)
+		}
+	}
 }
 
 func TestStuckClientsAreDropped(t *testing.T) {

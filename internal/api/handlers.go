@@ -59,19 +59,29 @@ func decode[Request any](w http.ResponseWriter, r *http.Request, limit int64) (r
 }
 
 // listing streams a method's items as a JSON array.
-func listing[Item any](method func() (iter.Seq[Item], error)) http.Handler {
+func listing[Item any](method func() iter.Seq2[Item, error]) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		items, err := method()
-		if err != nil {
-			fail(w, err)
-			return
-		}
 		w.Header().Set("Content-Type", "application/json")
-		// Only a client that has left can fail this.
-		_ = jsonarray.Write(w, func(yield func(Item, error) bool) {
-			items(func(item Item) bool { return yield(item, nil) })
+		begun := false
+		err := jsonarray.Write(w, func(yield func(Item, error) bool) {
+			method()(func(item Item, err error) bool {
+				begun = begun || err == nil
+				return yield(item, err)
+			})
 		})
+		failStream(w, err, begun)
 	})
+}
+
+// failStream reports an error, if there is one. Once the answer has begun it breaks the connection, so that no client
+// takes a part for the whole.
+func failStream(w http.ResponseWriter, err error, begun bool) {
+	if err != nil && begun {
+		panic(http.ErrAbortHandler)
+	}
+	if err != nil {
+		fail(w, err)
+	}
 }
 
 var statusOf = map[client.ErrorKind]int{

@@ -28,8 +28,7 @@ func serveObserver(mux *http.ServeMux, observer Observer) {
 	mux.Handle("POST /v1/watch", stream(observer.Watch))
 }
 
-// stream sends a method's items as they come, a line of JSON each. An error after the first breaks the connection,
-// so that no client takes it for the end.
+// stream sends a method's items as they come, a line of JSON each.
 func stream[Request, Item any](method func(context.Context, Request, func(Item) error) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		request, err := decode[Request](w, r, maxRequest)
@@ -46,12 +45,7 @@ func stream[Request, Item any](method func(context.Context, Request, func(Item) 
 			}
 			return http.NewResponseController(w).Flush()
 		})
-		if err != nil && begun {
-			panic(http.ErrAbortHandler)
-		}
-		if err != nil {
-			fail(w, err)
-		}
+		failStream(w, err, begun)
 	})
 }
 

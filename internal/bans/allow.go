@@ -18,7 +18,7 @@ func (l *Ledger) Allow(prefixes []netip.Prefix, d time.Duration) (time.Time, err
 		return time.Time{}, err
 	}
 	now := l.begin()
-	end := now.wall.Add(d)
+	end := now.wall.Add(d).Truncate(time.Microsecond)
 	var change store.Change
 	for _, p := range prefixes {
 		change.Put.Allowances = append(change.Put.Allowances, store.Allowance{Prefix: p, Created: now.wall, End: end})

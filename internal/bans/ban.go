@@ -62,7 +62,7 @@ func (l *Ledger) Ban(r Request) (Banned, error) {
 	for i, p := range prefixes {
 		ban.Prefix = p
 		change.Put.Bans[i] = ban
-		result.count(ban, l.bans[p], now.wall)
+		result.count(ban, l.bans.of(p), now.wall)
 	}
 	if err := l.commit(change, now); err != nil {
 		return Banned{}, err

@@ -16,8 +16,8 @@ const retention = 6 * time.Hour
 
 // deadline is a time at which some record of a prefix ends. The record may since have been lifted or renewed.
 type deadline struct {
-	prefix netip.Prefix
-	end    time.Time
+	key key
+	end stamp
 }
 
 type passedDeadline struct {
@@ -36,9 +36,9 @@ type expiry struct {
 // advance returns the prefixes whose deadlines have come since the last call.
 func (e *expiry) advance(now instant) []netip.Prefix {
 	var prefixes []netip.Prefix
-	for len(e.coming) > 0 && !e.coming[0].end.After(now.wall) {
+	for len(e.coming) > 0 && e.coming[0].end <= stampOf(now.wall) {
 		e.passed = append(e.passed, passedDeadline{e.coming[0], now.running})
-		prefixes = append(prefixes, e.coming[0].prefix)
+		prefixes = append(prefixes, e.coming[0].key.prefix())
 		heap.Pop(&e.coming)
 	}
 	return prefixes
@@ -46,7 +46,7 @@ func (e *expiry) advance(now instant) []netip.Prefix {
 
 func (e *expiry) add(p netip.Prefix, end time.Time) {
 	if !end.IsZero() {
-		heap.Push(&e.coming, deadline{p, end})
+		heap.Push(&e.coming, deadline{keyOf(p), stampOf(end)})
 	}
 }
 
@@ -72,21 +72,19 @@ func (l *Ledger) scheduleAll(now instant) {
 // scheduleFrom replaces the coming deadlines with all those after a time.
 func (l *Ledger) scheduleFrom(after time.Time) {
 	coming := l.expiry.coming[:0]
-	for p, bans := range l.bans {
-		for _, ban := range bans {
-			if ban.End.After(after) {
-				coming = append(coming, deadline{p, ban.End})
-			}
+	for ban := range l.bans.all() {
+		if ban.End.After(after) {
+			coming = append(coming, deadline{keyOf(ban.Prefix), stampOf(ban.End)})
 		}
 	}
 	for p, allowance := range l.allowances {
 		if allowance.End.After(after) {
-			coming = append(coming, deadline{p, allowance.End})
+			coming = append(coming, deadline{keyOf(p), stampOf(allowance.End)})
 		}
 	}
 	heap.Init(&coming)
 	const headroom = 1024
-	l.expiry.coming, l.expiry.limit = coming, len(coming)+len(l.bans)+headroom
+	l.expiry.coming, l.expiry.limit = coming, len(coming)+l.bans.len()+headroom
 }
 
 // purge deletes the records whose retention is over.
@@ -98,11 +96,13 @@ func (l *Ledger) purge(now instant) error {
 			break
 		}
 		due++
-		if i := slices.IndexFunc(l.bans[d.prefix], func(ban store.Ban) bool { return ban.End.Equal(d.end) }); i >= 0 {
-			change.Delete.Bans = l.takeBan(l.bans[d.prefix][i], change.Delete.Bans)
-		} else if allowance := l.allowances[d.prefix]; allowance.End.Equal(d.end) {
+		p := d.key.prefix()
+		held := l.bans.of(p)
+		if i := slices.IndexFunc(held, func(ban store.Ban) bool { return stampOf(ban.End) == d.end }); i >= 0 {
+			change.Delete.Bans = l.takeBan(held[i], change.Delete.Bans)
+		} else if allowance := l.allowances[p]; stampOf(allowance.End) == d.end {
 			change.Delete.Allowances = append(change.Delete.Allowances, allowance)
-			delete(l.allowances, d.prefix)
+			delete(l.allowances, p)
 		}
 	}
 	if err := l.store.Write(change); err != nil {
@@ -117,7 +117,7 @@ func (l *Ledger) purge(now instant) error {
 type deadlines []deadline
 
 func (d deadlines) Len() int           { return len(d) }
-func (d deadlines) Less(i, j int) bool { return d[i].end.Before(d[j].end) }
+func (d deadlines) Less(i, j int) bool { return d[i].end < d[j].end }
 func (d deadlines) Swap(i, j int)      { d[i], d[j] = d[j], d[i] }
 
 func (d *deadlines) Push(x any) {

@@ -26,11 +26,12 @@ func (l *Ledger) Adopt(records []store.FleetBan) (adopted []store.FleetBan, err 
 			continue
 		}
 		want := operatorBan(r)
-		i := slices.IndexFunc(l.bans[r.Prefix], want.SameOwner)
+		held := l.bans.of(r.Prefix)
+		i := slices.IndexFunc(held, want.SameOwner)
 		switch holds := r.Holds(now.wall); {
-		case !holds && i >= 0 && (r.Lifted || !sameTerms(l.bans[r.Prefix][i], want)):
+		case !holds && i >= 0 && (r.Lifted || !sameTerms(held[i], want)):
 			lift.Delete.Bans, adopted = append(lift.Delete.Bans, want), append(adopted, r)
-		case holds && (i < 0 || !sameTerms(l.bans[r.Prefix][i], want)):
+		case holds && (i < 0 || !sameTerms(held[i], want)):
 			ban.Put.Bans, adopted = append(ban.Put.Bans, want), append(adopted, r)
 		}
 	}

@@ -29,7 +29,7 @@ type Ledger struct {
 	clock  Clock
 
 	// These mirror the store, and so hold ended records too.
-	bans       map[netip.Prefix][]store.Ban // one for each tag
+	bans       *table
 	allowances map[netip.Prefix]store.Allowance
 	autoBans   map[autoKey]savedAutoBan
 	reported   map[netip.Prefix]store.Ban // those of bans that have ReportTag
@@ -51,7 +51,7 @@ func Open(s *store.Store, kernel Kernel, clock Clock) (*Ledger, error) {
 	}
 	l := &Ledger{
 		store: s, kernel: kernel, clock: clock,
-		bans:       make(map[netip.Prefix][]store.Ban, len(records.Bans)),
+		bans:       newTable(),
 		allowances: make(map[netip.Prefix]store.Allowance, len(records.Allowances)),
 		autoBans:   make(map[autoKey]savedAutoBan, len(records.AutoBans)),
 		reported:   map[netip.Prefix]store.Ban{},
@@ -108,17 +108,21 @@ func (l *Ledger) rederive(now instant) error {
 	l.expiry = expiry{}
 	l.scheduleAll(now)
 
-	inForce := make([]maps.Override, 0, len(l.bans)+len(l.allowances))
+	inForce := make([]maps.Override, 0, l.bans.len()+len(l.allowances))
 	add := func(p netip.Prefix) {
 		if o := l.override(p, now.wall); o.BanFor > 0 || o.AllowFor > 0 {
 			inForce = append(inForce, o)
 		}
 	}
-	for p := range l.bans {
-		add(p)
+	var last netip.Prefix
+	for ban := range l.bans.all() {
+		if ban.Prefix != last {
+			last = ban.Prefix
+			add(last)
+		}
 	}
 	for p := range l.allowances {
-		if l.bans[p] == nil {
+		if l.bans.of(p) == nil {
 			add(p)
 		}
 	}
@@ -134,7 +138,7 @@ func (l *Ledger) rederive(now instant) error {
 // override is what the kernel should hold for a prefix: the longest of its bans, and its allowance.
 func (l *Ledger) override(p netip.Prefix, now time.Time) maps.Override {
 	o := maps.Override{Prefix: p}
-	for _, ban := range l.bans[p] {
+	for _, ban := range l.bans.of(p) {
 		o.BanFor = max(o.BanFor, remaining(ban, now))
 	}
 	if allowance, ok := l.allowances[p]; ok {
@@ -186,8 +190,9 @@ func (l *Ledger) apply(change store.Change) (displaced store.Records) {
 		displaced.Bans = l.takeBan(ban, displaced.Bans)
 	}
 	for _, ban := range change.Put.Bans {
-		displaced.Bans = l.takeBan(ban, displaced.Bans)
-		l.bans[ban.Prefix] = append(l.bans[ban.Prefix], ban)
+		if old, replaced := l.bans.put(ban); replaced {
+			displaced.Bans = append(displaced.Bans, old)
+		}
 		if isReported(ban) {
 			l.reported[ban.Prefix] = ban
 		}
@@ -206,21 +211,14 @@ func (l *Ledger) apply(change store.Change) (displaced store.Records) {
 
 // takeBan removes the ban of the same prefix and owner, if there is one, and appends it to taken.
 func (l *Ledger) takeBan(like store.Ban, taken []store.Ban) []store.Ban {
-	held := l.bans[like.Prefix]
-	i := slices.IndexFunc(held, like.SameOwner)
-	if i < 0 {
+	old, found := l.bans.take(like)
+	if !found {
 		return taken
 	}
-	taken = append(taken, held[i])
 	if isReported(like) {
 		delete(l.reported, like.Prefix)
 	}
-	if len(held) == 1 {
-		delete(l.bans, like.Prefix)
-	} else {
-		l.bans[like.Prefix] = slices.Delete(held, i, i+1)
-	}
-	return taken
+	return append(taken, old)
 }
 
 func prefixesOf(records store.Records) []netip.Prefix {

@@ -2,6 +2,7 @@ package bans
 
 import (
 	"cmp"
+	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -26,19 +27,18 @@ type Automatic struct {
 	Observed bool // reported, but not enforced
 }
 
-// List returns the operator's bans and then the automatic ones, each in the order of their addresses. It only reads.
-func (l *Ledger) List() []Entry {
-	now := l.clock.read().wall
-	prefixes := make([]netip.Prefix, 0, len(l.bans))
-	for p := range l.bans {
-		prefixes = append(prefixes, p)
+// Listing yields the bans of this moment: the operator's and then the automatic ones, each in the order of their
+// addresses. It may be read at any pace, beside any other use of the ledger.
+func (l *Ledger) Listing() iter.Seq[Entry] {
+	now, operator, automatic := l.clock.read().wall, l.bans.snapshot(), l.kernel.AutoBans()
+	return func(yield func(Entry) bool) {
+		for ban := range operator {
+			if remaining(ban, now) > 0 && !yield(Entry{Ban: ban}) {
+				return
+			}
+		}
+		autoEntries(automatic, now)(yield)
 	}
-	automatic := l.kernel.AutoBans()
-	entries := make([]Entry, 0, len(prefixes)+len(automatic))
-	for _, p := range distinct(prefixes) {
-		entries = l.appendBans(entries, p, now)
-	}
-	return appendAutoBans(entries, automatic, now)
 }
 
 // Covering returns the bans that hold addr: the operator's, narrowest first, then the automatic ones. It only reads.
@@ -49,48 +49,43 @@ func (l *Ledger) Covering(addr netip.Addr) []Entry {
 		entries = l.appendBans(entries, p, now)
 	}
 	elsewhere := func(ban maps.AutoBan) bool { return !ban.Source.Overlaps(target) }
-	return appendAutoBans(entries, slices.DeleteFunc(l.kernel.AutoBans(), elsewhere), now)
+	return slices.AppendSeq(entries, autoEntries(slices.DeleteFunc(l.kernel.AutoBans(), elsewhere), now))
 }
 
 // Counts is how many bans and allowances have not ended.
 type Counts struct{ Operator, Automatic, Observed, Allowances int }
 
-// Count is what List and Allowances would return, in numbers. It only reads.
+// Count is what Listing and Allowances would return, in numbers.
 func (l *Ledger) Count() Counts {
 	now := l.clock.read().wall
-	counts := Counts{Allowances: len(l.allowedPrefixes(now))}
-	for _, bans := range l.bans {
-		for _, ban := range bans {
-			if remaining(ban, now) > 0 {
-				counts.Operator++
-			}
-		}
-	}
+	counts := Counts{Operator: l.bans.inForce(now), Allowances: len(l.allowedPrefixes(now))}
 	counts.Automatic, counts.Observed = l.kernel.CountAutoBans()
 	return counts
 }
 
 func (l *Ledger) appendBans(entries []Entry, p netip.Prefix, now time.Time) []Entry {
-	first := len(entries)
-	for _, ban := range l.bans[p] {
+	for _, ban := range l.bans.of(p) {
 		if remaining(ban, now) > 0 {
 			entries = append(entries, Entry{Ban: ban})
 		}
 	}
-	slices.SortFunc(entries[first:], func(a, b Entry) int { return strings.Compare(a.Tag, b.Tag) })
 	return entries
 }
 
-func appendAutoBans(entries []Entry, bans []maps.AutoBan, now time.Time) []Entry {
+// autoEntries sorts bans in place, and yields them.
+func autoEntries(bans []maps.AutoBan, now time.Time) iter.Seq[Entry] {
 	slices.SortFunc(bans, func(a, b maps.AutoBan) int {
 		return cmp.Or(comparePrefixes(a.Source, b.Source), strings.Compare(a.Rule, b.Rule))
 	})
-	for _, ban := range bans {
-		record, reason := dated(ban, now), "over the limits of rule "+ban.Rule
-		entries = append(entries, Entry{
-			Ban:  store.Ban{Prefix: ban.Source, Reason: reason, Created: record.Start, End: record.End},
-			Auto: &Automatic{Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level, Observed: ban.Observed},
-		})
+	return func(yield func(Entry) bool) {
+		for _, ban := range bans {
+			record, reason := dated(ban, now), "over the limits of rule "+ban.Rule
+			if !yield(Entry{
+				Ban:  store.Ban{Prefix: ban.Source, Reason: reason, Created: record.Start, End: record.End},
+				Auto: &Automatic{Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level, Observed: ban.Observed},
+			}) {
+				return
+			}
+		}
 	}
-	return entries
 }

@@ -112,6 +112,8 @@ func (r *rig) open() {
 	must(r.tb, err)
 }
 
+func (r *rig) List() []Entry { return slices.Collect(r.Listing()) }
+
 // restart replaces the agent with no warning, and keeps the kernel.
 func (r *rig) restart() {
 	must(r.tb, r.store.Close())

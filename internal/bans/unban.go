@@ -2,6 +2,7 @@ package bans
 
 import (
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 	"time"
@@ -43,17 +44,14 @@ func (l *Ledger) Unban(s Selection) (Unbanned, error) {
 	var result Unbanned
 	var change store.Change
 	var covering []netip.Prefix
-	for _, p := range l.candidates(prefixes) {
-		for _, ban := range l.bans[p] {
-			if pick.ban(ban) {
-				change.Delete.Bans = append(change.Delete.Bans, ban)
-				if remaining(ban, now.wall) > 0 {
-					result.Operator++
-				}
+	for ban := range l.candidates(prefixes) {
+		if pick.ban(ban) {
+			change.Delete.Bans = append(change.Delete.Bans, ban)
+			if remaining(ban, now.wall) > 0 {
+				result.Operator++
 			}
-		}
-		if holdsAny(p, prefixes) {
-			covering = append(covering, p)
+		} else if holdsAny(ban.Prefix, prefixes) {
+			covering = append(covering, ban.Prefix)
 		}
 	}
 	var forget []netip.Prefix
@@ -78,16 +76,12 @@ func (l *Ledger) Unban(s Selection) (Unbanned, error) {
 	return result, nil
 }
 
-// candidates returns, each once, at least the banned prefixes that overlap the targets, or all if there are none.
-func (l *Ledger) candidates(targets []netip.Prefix) []netip.Prefix {
-	if len(targets) == 1 && targets[0].IsSingleIP() {
-		return slices.Collect(widening(targets[0]))
+// candidates yields at least the bans that overlap the targets, or all if there are none.
+func (l *Ledger) candidates(targets []netip.Prefix) iter.Seq[store.Ban] {
+	if len(targets) == 1 {
+		return slices.Values(l.bans.overlapping(targets[0]))
 	}
-	all := make([]netip.Prefix, 0, len(l.bans))
-	for p := range l.bans {
-		all = append(all, p)
-	}
-	return all
+	return l.bans.all()
 }
 
 type picker struct {

@@ -9,6 +9,9 @@ import (
 
 // Line returns text with every line break, escape and other invisible character spelled out, as in `\x1b`.
 func Line(text string) string {
+	if !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' }) {
+		return text
+	}
 	var line strings.Builder
 	for _, r := range text {
 		if unicode.IsGraphic(r) {

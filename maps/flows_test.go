@@ -1,0 +1,38 @@
+package maps_test
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/xdplimit/xdplimit/maps"
+)
+
+func TestFlowsAreReadInPagesAcrossReloads(t *testing.T) {
+	skipUnderEmulation(t)
+	const open = 200
+	threePages := withCapacity(20_000) + plainPolicy
+	r := newRig(t, threePages)
+	unseen := map[netip.AddrPort]bool{}
+	for range open {
+		unseen[r.connect(80, ipv4.client()).peer] = true
+	}
+	var flows []maps.Flow
+	var err error
+	for cursor := new(maps.FlowCursor); !cursor.Done(); r.reload(threePages) {
+		flows, err = r.AppendFlows(flows, cursor)
+		check(t, err)
+	}
+	for _, flow := range flows {
+		delete(unseen, flow.Remote)
+	}
+	r.equal("flows listed", len(flows), open)
+	r.equal("flows missed", len(unseen), 0)
+
+	var cursor maps.FlowCursor
+	_, err = r.AppendFlows(nil, &cursor)
+	check(t, err)
+	r.reload(plainPolicy)
+	if _, err := r.AppendFlows(nil, &cursor); err == nil {
+		t.Error("a cursor went on in another table")
+	}
+}
