@@ -191,15 +191,27 @@ func (d *limitDraft) setAlgorithm(s string) (err error) {
 	return err
 }
 
-func (d *limitDraft) setBurst(s string) error {
-	amount, err := parseAmount(s, d.Counts)
+func (d *limitDraft) setBurst(s string) (err error) {
+	d.Burst, err = parseBurst(s, d.Counts)
+	return err
+}
+
+// ParseBurst reads a burst as a policy file does. It may be a size, such as 128kB, if the rate beside it is one of bytes.
+func ParseBurst(burst, rate string) (uint64, error) {
+	if _, unit, _ := cutQuantity(strings.TrimSpace(rate)); unit != "" {
+		return parseBurst(burst, Bytes)
+	}
+	return parseBurst(burst, Connections)
+}
+
+func parseBurst(s string, counts Counted) (uint64, error) {
+	amount, err := parseAmount(s, counts)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	if !amount.IsInt() || amount.Sign() == 0 || !amount.Num().IsUint64() {
-		return fault(quote(s)+" cannot be a burst",
-			"write a whole number from 1 to "+d.Counts.format(d.Counts.bounds().maxBurst))
+		return 0, fault(quote(s)+" cannot be a burst",
+			"write a whole number from 1 to "+counts.format(counts.bounds().maxBurst))
 	}
-	d.Burst = amount.Num().Uint64()
-	return nil
+	return amount.Num().Uint64(), nil
 }

@@ -104,6 +104,16 @@ func TestParseDuration(t *testing.T) {
 	}
 }
 
+func TestParseBurst(t *testing.T) {
+	equal(t, must(ParseBurst("010", "5/s")), 10)
+	equal(t, must(ParseBurst("128kB", "8Mbit/s")), 128_000)
+	equal(t, must(ParseBurst("2000", "1 MB/s")), 2000)
+	for burst, words := range map[string]string{"0": "cannot be a burst", "": "no amount", "1MB": "only bytes"} {
+		_, err := ParseBurst(burst, "5/s")
+		wantFault(t, err, 0, words)
+	}
+}
+
 func TestWithRateKeepsTheRest(t *testing.T) {
 	limits := parse(t, fullPolicy()).Rules[2].Limits
 	equal(t, must(limits[0].WithRate("7/min", 0)).String(), "connections 7/min, burst 7, per source")

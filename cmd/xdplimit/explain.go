@@ -53,7 +53,7 @@ until when. It asks the datapath itself, and spends no token. Without --port it 
 		}),
 	})
 	flags := cmd.Flags()
-	flags.Uint16Var(&request.Port, "port", 0, "the `port` that it connects to")
+	countingFlag(cmd, &request.Port, "port", "the `port` that it connects to")
 	flags.StringVar(&request.Protocol, "protocol", "", "the `protocol`: tcp, udp, icmp, sctp or a number")
 	flags.TextVar(&request.To, "to", netip.Addr{}, "the `address` that it connects to (default: this host's)")
 	flags.BoolVar(&watching, "watch", false, "count its every packet, by verdict and reason")

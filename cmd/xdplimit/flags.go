@@ -2,7 +2,9 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -43,6 +45,30 @@ func durationFlag(cmd *cobra.Command, value *client.Duration, name, usage string
 func termFlag(cmd *cobra.Command, value *client.Duration) {
 	durationFlag(cmd, value, "for", "how long: a `time` such as 90s, 10min or 7d (default "+
 		policy.FormatDuration(client.DefaultTerm)+")")
+}
+
+// readBurst reads --burst as a policy would beside --rate. It is 0 only if the flag was left out.
+func readBurst(flags *pflag.FlagSet) (uint64, error) {
+	if !flags.Changed("burst") {
+		return 0, nil
+	}
+	burst, err := policy.ParseBurst(flags.Lookup("burst").Value.String(), flags.Lookup("rate").Value.String())
+	if err != nil {
+		return 0, fmt.Errorf("--burst: %w", err)
+	}
+	return burst, nil
+}
+
+// countingFlag adds a flag for a decimal number from 1 to 65535, which leaves 0 to mean that it was left out.
+func countingFlag[T int | uint16](cmd *cobra.Command, value *T, name, usage string) {
+	cmd.Flags().Func(name, usage, func(text string) error {
+		number, err := strconv.ParseUint(text, 10, 16)
+		if err != nil || number == 0 {
+			return errors.New("write one number, from 1 to 65535")
+		}
+		*value = T(number)
+		return nil
+	})
 }
 
 // takes checks the number of arguments, and names what is missing.

@@ -37,9 +37,13 @@ changes that limit. No bucket is refilled. The rule of run --rate is named "defa
 		}),
 	})
 	flags := cmd.Flags()
-	flags.IntVar(&request.Number, "limit", 0, "which of the rule's limits, by its `number` in status")
+	countingFlag(cmd, &request.Number, "limit", "which of the rule's limits, by its `number` in status")
 	flags.StringVar(&request.Rate, "rate", "", "the new `rate`, such as 5/s, 30/min or 10MB/s")
-	flags.Uint64Var(&request.Burst, "burst", 0, "the most at once (default: the `count` in the rate)")
+	flags.String("burst", "", "the most at once: a number, or for bytes a size (default: the `count` in the rate)")
+	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
+		request.Burst, err = readBurst(flags)
+		return err
+	}
 	_ = cmd.MarkFlagRequired("rate") // fails only for a flag that does not exist
 	return cmd
 }

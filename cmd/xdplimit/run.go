@@ -36,7 +36,13 @@ Ctrl-C detaches. SIGTERM and a crash leave the filter in force, for the next age
   xdplimit run --policy policy.yaml --observe`,
 		Args: noArguments,
 	}
-	cmd.PreRunE = func(*cobra.Command, []string) error { return checkRunFlags(cmd) }
+	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
+		if err := checkRunFlags(cmd); err != nil {
+			return err
+		}
+		o.rule.Burst, err = readBurst(cmd.Flags())
+		return err
+	}
 	cmd.RunE = action(func(ctx context.Context, _ []string) error {
 		config, err := o.complete(e, cmd.Flags().Changed("rate"))
 		if err != nil {
@@ -51,7 +57,7 @@ Ctrl-C detaches. SIGTERM and a crash leave the filter in force, for the next age
 	e.policyFlag(cmd, &o.config.PolicyFile)
 	flags.BoolVar(&o.watch, "watch", false, "reload when the policy file or one of its list files changes")
 	flags.StringVar(&o.rule.Rate, "rate", "", "new connections that each source may open: a `rate` such as 5/s or 30/min")
-	flags.Uint64Var(&o.rule.Burst, "burst", 0, "with --rate: the most at once (default: the `count` in the rate)")
+	flags.String("burst", "", "with --rate: the most at once (default: the `count` in the rate)")
 	flags.StringSliceVar(&o.rule.Protocols, "protocol", nil, "with --rate: the `protocols` to limit (default tcp)")
 	flags.StringSliceVar(&o.rule.Ports, "port", nil, "with --rate: the `ports` to limit (default: all)")
 	flags.StringSliceVar(&o.rule.Allow, "allow", nil, "with --rate: an `address` or CIDR that is never limited")

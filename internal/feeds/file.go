@@ -74,7 +74,8 @@ func (s *Snapshot) file(path string) *file {
 func openList(path string) (*os.File, time.Time, error) {
 	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // a named pipe would block
 	if err != nil {
-		return nil, time.Time{}, err
+		return nil, time.Time{}, fmt.Errorf("%w; name a file that this user can read, by a path that is absolute "+
+			"or relative to the policy file", err)
 	}
 	info, err := f.Stat()
 	switch {
