@@ -23,13 +23,8 @@
 // address in no list, at the slot, and twice for any other.
 #pragma once
 
-#include <linux/bpf.h>
-#include <stdbool.h>
-
-#include <bpf/bpf_endian.h>
-#include <bpf/bpf_helpers.h>
-
 #include "address.h"
+#include "base.h"
 
 #define ADDRESS_PART_BITS 5
 #define ADDRESS_PARTS	  (1 << ADDRESS_PART_BITS)
@@ -78,34 +73,10 @@ struct address_bounds {
 
 volatile const struct address_bounds address_bounds4, address_bounds6;
 
-#define ADDRESS_ARRAY(name, element)               \
-	struct {                                   \
-		__uint(type, BPF_MAP_TYPE_ARRAY);  \
-		__uint(map_flags, BPF_F_MMAPABLE); \
-		__uint(max_entries, 1);            \
-		__type(key, __u32);                \
-		__type(value, element);            \
-	} name SEC(".maps")
-
-ADDRESS_ARRAY(address_dirs, struct address_directory); // 0 and 1 are the roots of IPv4 and IPv6
-ADDRESS_ARRAY(address_slots, struct address_slot);
-ADDRESS_ARRAY(address_ranges4, struct address_range4);
-ADDRESS_ARRAY(address_ranges6, struct address_range6);
-
-static __always_inline void *address_element(void *array, __u32 index)
-{
-	return bpf_map_lookup_elem(array, &index);
-}
-
-// 1 if a < b, else 0, for IPv4 addresses. BPF has no conditional move and no CPU can predict the
-// turns of a binary search, so this takes the borrow, hidden from a compiler that would branch.
-static __always_inline __u32 address_less4(__u64 a, __u64 b)
-{
-	__u64 difference = a - b;
-
-	barrier_var(difference);
-	return difference >> 63;
-}
+ARRAY(address_dirs, struct address_directory); // 0 and 1 are the roots of IPv4 and IPv6
+ARRAY(address_slots, struct address_slot);
+ARRAY(address_ranges4, struct address_range4);
+ARRAY(address_ranges6, struct address_range6);
 
 // For 128 bits, the borrow costs more than the branches.
 static __always_inline bool address_less6(struct address_key a, struct address_key b)
@@ -155,13 +126,12 @@ static __always_inline __u32 address_target(struct address_key key, bool ipv6, _
 	__u32 index = ipv6;
 
 	for (; depth; depth--) {
-		const struct address_directory *dir = address_element(&address_dirs, index);
+		const struct address_directory *dir = array_at(&address_dirs, index);
 		if (!dir)
 			break;
 
 		__u64 part = address_part(dir, key, ipv6);
-		const struct address_slot *slot =
-			address_element(&address_slots, dir->first_slot + part / ADDRESS_PARTS);
+		const struct address_slot *slot = array_at(&address_slots, dir->first_slot + part / ADDRESS_PARTS);
 		if (!slot)
 			break;
 
@@ -180,14 +150,14 @@ static __always_inline __u32 address_target(struct address_key key, bool ipv6, _
 static __always_inline __u32 address_ends_before(__u32 index, struct address_key key, bool ipv6)
 {
 	if (ipv6) {
-		const struct address_range6 *range = address_element(&address_ranges6, index);
+		const struct address_range6 *range = array_at(&address_ranges6, index);
 
 		return range ? address_less6(range->last, key) : 0;
 	}
 
-	const struct address_range4 *range = address_element(&address_ranges4, index);
+	const struct address_range4 *range = array_at(&address_ranges4, index);
 
-	return range ? address_less4(range->last, key.lo) : 0;
+	return range ? is_less(range->last, key.lo) : 0;
 }
 
 // The index of the only range that can hold the key; past the array if there is none.
@@ -209,8 +179,7 @@ static __always_inline __u32 address_search(struct address_key key, bool ipv6,
 static __always_inline __u32 address_class4(const union address *addr)
 {
 	struct address_key key = { .lo = bpf_ntohl(addr->words[3]) };
-	const struct address_range4 *range =
-		address_element(&address_ranges4, address_search(key, false, &address_bounds4));
+	const struct address_range4 *range = array_at(&address_ranges4, address_search(key, false, &address_bounds4));
 
 	return range && range->last - key.lo <= range->span ? range->class : 0;
 }
@@ -218,8 +187,7 @@ static __always_inline __u32 address_class4(const union address *addr)
 static __always_inline __u32 address_class6(const union address *addr)
 {
 	struct address_key key = { bpf_be64_to_cpu(addr->halves[0]), bpf_be64_to_cpu(addr->halves[1]) };
-	const struct address_range6 *range =
-		address_element(&address_ranges6, address_search(key, true, &address_bounds6));
+	const struct address_range6 *range = array_at(&address_ranges6, address_search(key, true, &address_bounds6));
 
 	if (!range || address_less6(key, range->first) || address_less6(range->last, key))
 		return 0;

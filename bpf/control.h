@@ -69,7 +69,7 @@ static __always_inline struct packet packet_from(const struct source_request *re
 	return (struct packet){ .tuple = request->tuple, .now = clock_coarse(), .decision.rule = request->rule };
 }
 
-// Puts back an automatic ban that a reboot has wiped out.
+// Places an automatic ban that was earned before: before a reboot, under other terms, or on another node.
 SEC("syscall")
 int xdplimit_ban(const struct source_request *request)
 {

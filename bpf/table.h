@@ -58,9 +58,9 @@ static __always_inline __u32 tag_owner(__u64 tag)
 }
 
 // A tag's sets follow from the tag alone, so a table can be resized without its keys.
-static __always_inline struct set *table_set(struct table t, __u32 hash)
+static __always_inline struct set *table_set(struct table t, __u64 tag, int skipped_bits)
 {
-	__u64 scaled = hash;
+	__u64 scaled = opaque(tag << skipped_bits) >> 32;
 
 	// Older verifiers keep the bounds of a product only if its second operand is the constant.
 	asm("%0 *= %1" : "+r"(scaled) : "r"(t.sets));
@@ -69,12 +69,12 @@ static __always_inline struct set *table_set(struct table t, __u32 hash)
 
 static __always_inline struct set *first_set(struct table t, __u64 tag)
 {
-	return table_set(t, tag >> 31);
+	return table_set(t, tag, 1);
 }
 
 static __always_inline struct set *second_set(struct table t, __u64 tag)
 {
-	return table_set(t, tag >> 8);
+	return table_set(t, tag, 24);
 }
 
 static __always_inline __u32 table_index(struct table t, const struct slot *slot)

@@ -92,7 +92,7 @@ func (d *Datapath) holds(record autoBanRecord, now moment) ([2]bpfobj.CAddress, 
 }
 
 // rekeyAutoBans places anew the bans that held under the policy before, and that this one would not find because it
-// bans another prefix or scope.
+// bans another prefix or scope, or could not name because their rule is gone.
 func (d *Datapath) rekeyAutoBans(before *Datapath) error {
 	if before == nil {
 		return nil
@@ -102,7 +102,8 @@ func (d *Datapath) rekeyAutoBans(before *Datapath) error {
 	var lost []AutoBan
 	for _, record := range records {
 		_, held := before.holds(record, now)
-		if _, holds := d.holds(record, now); held && !holds && !record.Observed {
+		_, holds := d.holds(record, now)
+		if held && !record.Observed && (!holds || d.policy.first().Rules[record.Rule].Enforced.BanSalt == 0) {
 			offender := fromAddress(record.Source, record.Ipv6)
 			lost = append(lost, record.describe(netip.PrefixFrom(offender, offender.BitLen()), names[record.Rule], now))
 		}
@@ -138,8 +139,8 @@ func (d *Datapath) autoBanRecords() ([]autoBanRecord, moment) {
 	return cache.records, now
 }
 
-// RestoreAutoBans puts bans back into the kernel, or moves the ends of those that it has. It skips bans whose rule no
-// longer bans, and all of them while the policy only observes.
+// RestoreAutoBans puts bans back into the kernel, or moves the ends of those that it has. It skips bans that no rule
+// could hold, and all of them while the policy only observes.
 func (s *State) RestoreAutoBans(bans []AutoBan) error {
 	now, err := s.clock.now()
 	if err != nil || s.current.constants.Observe {
@@ -147,8 +148,8 @@ func (s *State) RestoreAutoBans(bans []AutoBan) error {
 	}
 	var requests []bpfobj.CSourceRequest
 	for _, ban := range bans {
-		rule := s.registry.Load().rule(ban.Rule)
-		if rule == nil || s.current.policy.first().Rules[rule.Slot].Enforced.BanSalt == 0 {
+		rule := s.current.ruleToHold(ban)
+		if rule == nil {
 			continue
 		}
 		request := sourceRequest(ban.Source.Addr(), rule.Slot)
@@ -157,6 +158,15 @@ func (s *State) RestoreAutoBans(bans []AutoBan) error {
 		requests = append(requests, request)
 	}
 	return ask(s.current, variant{function: bpfobj.CProgXdplimitBan}, requests...)
+}
+
+// ruleToHold returns the ban's own rule if that still bans. A ban of the whole host can do with any that makes such.
+func (d *Datapath) ruleToHold(ban AutoBan) *ruleEntry {
+	rules := &d.policy.first().Rules
+	if own := d.registry.rule(ban.Rule); own != nil && rules[own.Slot].Enforced.BanSalt != 0 {
+		return own
+	}
+	return d.registry.ruleWhere(func(e ruleEntry) bool { return ban.Scope == policy.ScopeHost && rules[e.Slot].Ban.Host })
 }
 
 // Forget gives sources a clean slate: no automatic ban, no record of any, and full buckets. That covers the source at

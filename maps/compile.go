@@ -36,8 +36,11 @@ func compileRules(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
 		out.PrefixMasks[length] = maskOf(length)
 	}
 
+	// A flow may still name the slot of a rule that is gone.
+	for slot := range ruleSlots {
+		out.Rules[slot].IdleTcp, out.Rules[slot].IdleOther = uint64(policy.DefaultIdleTCP), uint64(policy.DefaultIdleOther)
+	}
 	none := &out.Rules[bpfobj.CRuleLayoutNO_RULE]
-	none.IdleTcp, none.IdleOther = uint64(policy.DefaultIdleTCP), uint64(policy.DefaultIdleOther)
 	for _, limit := range r.Rules[0].Limits {
 		none.Limits[limit.Position] = compileLimit(limit)
 	}
