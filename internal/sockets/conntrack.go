@@ -17,8 +17,9 @@ import (
 
 // forwarded returns the connections that the host routes or translates, as they look on the wire.
 func forwarded(watched []string) ([]maps.Connection, error) {
-	// Asking conntrack would load its module, on a host that has done without.
-	if _, err := os.Stat("/proc/sys/net/netfilter/nf_conntrack_count"); errors.Is(err, fs.ErrNotExist) {
+	// Asking conntrack would load its module, on a host that has done without. And it is slow to list even nothing.
+	count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
+	if errors.Is(err, fs.ErrNotExist) || string(count) == "0\n" {
 		return nil, nil
 	}
 	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_UNSPEC)
