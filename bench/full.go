@@ -80,14 +80,12 @@ func (b *bench) blockList(s bystanders) (string, error) {
 
 // ban bans n bystanders that blockList does not list.
 func (l *lab) ban(s bystanders, n int) error {
-	for first := 0; first < n; first += fullBans {
-		var request client.BanRequest
-		for i := first; i < min(n, first+fullBans); i++ {
-			request.Addresses = append(request.Addresses, client.Address(s.prefix(fullListed+i)))
-		}
-		if _, err := l.api.Ban(l.bench.ctx, request); err != nil {
-			return fmt.Errorf("ban %d addresses: %w", n, err)
-		}
+	request := client.BanRequest{Addresses: make([]client.Address, n)}
+	for i := range request.Addresses {
+		request.Addresses[i] = client.Address(s.prefix(fullListed + i))
+	}
+	if _, err := l.api.Ban(l.bench.ctx, request); err != nil {
+		return fmt.Errorf("ban %d addresses: %w", n, err)
 	}
 	return nil
 }
