@@ -110,7 +110,7 @@ volatile const __u32 source_count = 1;
 SEC("xdp")
 int vary(struct xdp_md *ctx)
 {
-	const union address *source = address_element(&sources, turn++ % source_count);
+	const union address *source = array_at(&sources, turn++ % source_count);
 	struct frame *frame = frame_of(ctx);
 	if (!source || !frame)
 		return -1;
