@@ -258,3 +258,34 @@ func BenchmarkAmong250000(b *testing.B) {
 		}
 	})
 }
+
+// starvedKernel runs out of memory after the first entry of a batch, a number of times.
+type starvedKernel struct {
+	Kernel
+	failures int
+}
+
+func (k *starvedKernel) Override(entries []maps.Override) error {
+	if k.failures == 0 {
+		return k.Kernel.Override(entries)
+	}
+	k.failures--
+	return errors.Join(k.Kernel.Override(entries[:1]), unix.ENOMEM)
+}
+
+func TestBatchThatTheKernelTakesInPartChangesNothing(t *testing.T) {
+	r := smallRig(t)
+	r.ban(time.Hour, "", "192.0.2.7", "192.0.2.8")
+	kernel := &starvedKernel{Kernel: r.kernel, failures: 1}
+	r.kernel = kernel
+
+	_, err := r.Ban(Request{Prefixes: prefixes("192.0.2.5", "192.0.2.6"), Permanent: true})
+	wantEqual(t, errors.Is(err, unix.ENOMEM), true)
+	r.wantFree("192.0.2.5", "192.0.2.6")
+
+	kernel.failures = 1
+	_, err = r.Unban(Selection{Prefixes: prefixes("192.0.2.7", "192.0.2.8")})
+	wantEqual(t, errors.Is(err, unix.ENOMEM), true)
+	r.wantBanned("192.0.2.7", "192.0.2.8")
+	r.wantEntries(r.List(), "192.0.2.7/32", "192.0.2.8/32")
+}

@@ -168,20 +168,24 @@ func remaining(ban store.Ban, now time.Time) time.Duration {
 func (l *Ledger) commitExactly(change store.Change, now instant) error {
 	touched := slices.Concat(prefixesOf(change.Delete), prefixesOf(change.Put))
 	undo := store.Change{Delete: change.Put, Put: l.apply(change)}
-	if err := l.kernel.Override(l.overrides(touched, now.wall)); err != nil {
-		l.apply(undo)
-		return fmt.Errorf("nothing was changed: %w", err)
+	err := l.kernel.Override(l.overrides(touched, now.wall))
+	if err == nil {
+		err = l.store.Write(change)
 	}
-	if err := l.store.Write(change); err != nil {
-		l.apply(undo)
+	if err == nil {
+		l.schedule(change.Put, now)
+		return nil
+	}
+
+	l.apply(undo)
+	// A full table takes none of a batch. After any other failure, the kernel may hold some of it.
+	if !errors.Is(err, maps.ErrFull) {
 		if undoErr := l.kernel.Override(l.overrides(touched, now.wall)); undoErr != nil {
 			l.stale = true
 			return errors.Join(err, fmt.Errorf("undo the change in the kernel: %w", undoErr))
 		}
-		return fmt.Errorf("nothing was changed: %w", err)
 	}
-	l.schedule(change.Put, now)
-	return nil
+	return fmt.Errorf("nothing was changed: %w", err)
 }
 
 // apply changes the bans and allowances in memory, and returns the records that it deleted or replaced.
