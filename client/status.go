@@ -49,7 +49,7 @@ const (
 type Reloads struct {
 	Succeeded uint64 `json:"succeeded"`
 	Failed    uint64 `json:"failed"`
-	LastError string `json:"last_error,omitempty"` // empty if the last one succeeded
+	LastError string `json:"last_error,omitempty"` // of the last reload or revert; a feed has its own, in List
 }
 
 // Interface is one that the filter has, or should have, a program on.

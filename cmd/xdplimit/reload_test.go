@@ -184,6 +184,8 @@ func TestChangedFeedAppliesThePolicyInForce(t *testing.T) {
 
 	l.WritePolicy(fmt.Sprintf("%sblock: {url: 'http://%s/drop.txt'}\n", onServer, listener.Addr()))
 	l.Start()
+	l.WritePolicy("rulez:")
+	l.fails(exitUsage, "rulez", "reload")
 	l.WritePolicy(blocking(bob))
 	edited.Store(true)
 	l.Await("the feed", func() bool { return l.Status().Reloads.Succeeded > 0 })
@@ -191,6 +193,7 @@ func TestChangedFeedAppliesThePolicyInForce(t *testing.T) {
 	l.connects(bob, 1)
 	_, metrics := l.Get("/metrics")
 	l.holds(metrics, "xdplimit_list_age_seconds{")
+	l.holds(l.Run("status"), "the last reload changed nothing")
 }
 
 func TestUnwatchedExitNamesTheCure(t *testing.T) {

@@ -56,15 +56,18 @@ func (a *Agent) refreshLists() {
 	if err == nil {
 		err = a.commit(&next, a.attach)
 	}
-	if a.countReload(err) != nil {
-		a.feeds.NotApplied(err) // which logs it
+	// The last error stays that of the file, which a feed neither mends nor spoils.
+	if err != nil {
+		a.reloads.Failed++
+		a.feeds.NotApplied(err) // which logs it, and shows it in the list's status
 		return
 	}
+	a.reloads.Succeeded++
 	a.feeds.Follow(next.lists)
 	a.logPolicy("lists refreshed")
 }
 
-// countReload records the result of a change of policy, and returns it.
+// countReload records the result of a reload or a revert, and returns it.
 func (a *Agent) countReload(err error) error {
 	if err != nil {
 		a.reloads.Failed++

@@ -23,7 +23,7 @@ var (
 	repliesUnseen = gauge("replies_unseen", "1 while replies may leave by an interface that is not watched.")
 
 	reloads      = counter("reloads_total", "Changes of policy by command, signal, feed or revert.", "result")
-	reloadOK     = gauge("last_reload_successful", "0 if the last change of policy failed.")
+	reloadOK     = gauge("last_reload_successful", "0 if the last reload or revert failed.")
 	appliedAt    = gauge("policy_applied_timestamp_seconds", "When the policy in force was applied.")
 	listEntries  = gauge("list_entries", "Entries in force from a file or URL.", "list", "source")
 	listAge      = gauge("list_age_seconds", "Time since a file was written, or a URL last confirmed.", "list", "source")
