@@ -4,6 +4,7 @@ package agent
 
 import (
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -51,6 +52,7 @@ type Agent struct {
 	loader  *loader.Loader
 	feeds   *feeds.Feeds
 	events  *maps.EventReader
+	reading sync.WaitGroup // of events
 	servers []server
 	inbox   inbox // empty for good without an AppGroup
 	revert  *time.Timer

@@ -50,7 +50,7 @@ func (a *Agent) followEvents() {
 	a.events = events
 	a.omitted.banLines = rate.NewLimiter(banLinesPerSecond, banLinesAtOnce)
 	a.omitted.lostEvents = a.replies.last.LostEvents
-	go func() {
+	a.reading.Go(func() {
 		for a.readBatch(events) {
 			if a.censuses.taking() {
 				time.Sleep(eventRestForTop)
@@ -58,7 +58,7 @@ func (a *Agent) followEvents() {
 				time.Sleep(eventRest)
 			}
 		}
-	}()
+	})
 }
 
 // readBatch waits for an event, handles it and those behind it, and reports whether more can come.
@@ -72,7 +72,7 @@ func (a *Agent) readBatch(events *maps.EventReader) bool {
 			epoch = time.Now().Add(-now)
 		}
 		if err != nil {
-			if !errors.Is(err, os.ErrClosed) && !a.isStopped() {
+			if !errors.Is(err, os.ErrClosed) {
 				a.log.Error("automatic bans are no longer logged", "error", err)
 			}
 			return false

@@ -36,6 +36,7 @@ func (a *Agent) release() {
 	a.tally.close()
 	if a.events != nil {
 		a.events.Close()
+		a.reading.Wait() // it may be running the clock, which closes with the state
 	}
 	if a.datapath != nil {
 		a.datapath.Close()
