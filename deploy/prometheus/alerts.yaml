@@ -79,7 +79,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Automatic bans find no room on {{ $labels.instance }}"
-          description: "Their sources are still limited. Raise `capacity.bans` in the policy."
+          description: "Their sources are still limited. Raise `capacity.sources` in the policy."
 
       - alert: XdplimitGuardOn
         expr: xdplimit_rule_guarded == 1

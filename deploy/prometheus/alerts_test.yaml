@@ -140,7 +140,7 @@ tests:
           - exp_labels: {severity: warning, instance: bad, result: no_room}
             exp_annotations:
               summary: "Automatic bans find no room on bad"
-              description: "Their sources are still limited. Raise `capacity.bans` in the policy."
+              description: "Their sources are still limited. Raise `capacity.sources` in the policy."
 
   - interval: 1m
     input_series:

@@ -11,7 +11,7 @@ var (
 	tableCapacity  = gauge("table_capacity", "Entries that a kernel table is sure to hold.", "table")
 	tableEvictions = counter("table_evictions_total", "Entries that made room for a newcomer before their time.", "table")
 
-	autoBans   = counter("auto_bans_total", "Automatic bans that sources have earned.", "result")
+	autoBans   = counter("auto_bans_total", "Automatic bans, earned here or put back.", "result")
 	eventsLost = counter("events_lost_total", "Events that found the kernel's ring full.")
 	neighbours = gauge("refused_neighbours", "Private or on-link sources that their own limits lately refused.")
 

@@ -105,7 +105,7 @@ func (r *replayer) replay(reader *capture.Reader) (*Report, error) {
 	report := r.tally.report(reader.Summary())
 	report.Warn(health.SourceEvictions, "Sources pushed out of a full table", "Raise `sources` in `capacity` to hold them")
 	report.Warn(health.FlowEvictions, "Flows pushed out of a full table", "Raise `flows` in `capacity` to hold them")
-	report.Warn(health.AutoBansWithoutRoom, "Bans that found no room", "Raise `bans` in `capacity` to hold them")
+	report.Warn(health.AutoBansWithoutRoom, "Bans that found no room", "Raise `sources` in `capacity` to hold them")
 	return report, nil
 }
 

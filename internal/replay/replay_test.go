@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -163,5 +164,23 @@ func TestFramesOfEveryLengthRun(t *testing.T) {
 	}
 	if report := run(t, "rules: []", c.Pcap()); report.Packets != uint64(len(c)) || report.Incomplete != "" {
 		t.Errorf("got %+v", report)
+	}
+}
+
+func TestBansWithoutRoomNameTheCapacityThatHelps(t *testing.T) {
+	const sources = 200
+	var c tc.Capture
+	for i := range sources {
+		knock(&c, tc.Client(i), time.Duration(i)*2*time.Second, 0, 2)
+	}
+	const rules = "rules: [{name: web, limits: [{connections: 1/s}], ban: {after: 1, for: 1h, scope: host}}]\n"
+
+	cramped := run(t, rules+"capacity: {sources: 64}", c.Pcap())
+	if warnings := strings.Join(cramped.Warnings, "\n"); !strings.Contains(warnings, "no room") ||
+		!strings.Contains(warnings, "Raise `sources`") {
+		t.Errorf("got the warnings %q", warnings)
+	}
+	if roomy := run(t, rules+"capacity: {sources: 1000, bans: 64}", c.Pcap()); roomy.Rules[0].Bans != sources {
+		t.Errorf("got %d bans", roomy.Rules[0].Bans)
 	}
 }
