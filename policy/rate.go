@@ -67,5 +67,8 @@ func (r Rate) Format(counts Counted) string {
 	return counts.format(r.Count) + "/" + period
 }
 
+// PerSecond returns the rate as a number, which is close but not exact.
+func (r Rate) PerSecond() float64 { return float64(r.Count) / r.Period.Seconds() }
+
 // String returns the rate with a plain count, such as 60/min.
 func (r Rate) String() string { return r.Format(Packets) }

@@ -183,7 +183,7 @@ func TestRamps(t *testing.T) {
 		planned = planRamps(rule, c.limits, planned, now)
 		var got []float64
 		for _, limit := range planned {
-			got = append(got, math.Round(limit.ramp.at(now)*perSecond(limit.Limit)))
+			got = append(got, math.Round(limit.ramp.at(now)*limit.Rate.PerSecond()))
 		}
 		if !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v, want %v", c.what, got, c.want)

@@ -39,10 +39,10 @@ func planRamps(rule policy.Rule, limits []policy.Limit, before []rampedLimit, no
 		case len(before) == 0:
 			next.ramp = ramp{rule.WarmUpFrom(), now, rule.WarmUp}
 		case old == nil: // one more limit only tightens the rule
-		case perSecond(old.Limit) == perSecond(next.Limit):
+		case old.Rate.PerSecond() == next.Rate.PerSecond():
 			next.ramp = old.ramp
 		default:
-			if reached := old.ramp.at(now) * perSecond(old.Limit) / perSecond(next.Limit); reached < 1 {
+			if reached := old.ramp.at(now) * old.Rate.PerSecond() / next.Rate.PerSecond(); reached < 1 {
 				next.ramp = ramp{reached, now, rule.WarmUp}
 			}
 		}
@@ -67,5 +67,3 @@ func pair(limits []policy.Limit, before []rampedLimit) []*rampedLimit {
 	}
 	return paired
 }
-
-func perSecond(l policy.Limit) float64 { return float64(l.Rate.Count) / l.Rate.Period.Seconds() }

@@ -16,7 +16,7 @@ const reserve = 0.25
 func Amounts(limit policy.Limit, scale float64) client.Amounts {
 	amounts := client.Amounts{Burst: max(1, math.Round(scale*float64(limit.Burst)))}
 	if limit.HasRate() {
-		amounts.Rate = scale * float64(limit.Rate.Count) / limit.Rate.Period.Seconds()
+		amounts.Rate = scale * limit.Rate.PerSecond()
 	}
 	return amounts
 }

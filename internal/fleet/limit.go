@@ -48,7 +48,7 @@ func (l *sharedLimit) isWindow() bool { return l.Algorithm == policy.SlidingWind
 
 // perSecond is the rate that the limit lets a flood through at. A window's count takes five quarters to slide out.
 func (l *sharedLimit) perSecond() float64 {
-	rate := float64(l.Rate.Count) / l.Rate.Period.Seconds()
+	rate := l.Rate.PerSecond()
 	if l.isWindow() {
 		return rate * 4 / 5
 	}

@@ -83,7 +83,7 @@ func (s scale) limitFor(users []user, length time.Duration) (policy.Rate, uint64
 
 	burst := s.leastBurst
 	for _, u := range users {
-		burst = max(burst, headroom*u.burstAt(float64(rate.Count)/rate.Period.Seconds()))
+		burst = max(burst, headroom*u.burstAt(rate.PerSecond()))
 	}
 	return rate, burst
 }
