@@ -21,7 +21,7 @@ const (
 // Load reads and checks a policy file. Every error is an *Error; that of a missing file matches fs.ErrNotExist.
 // It opens none of the lists that the policy names.
 func Load(path string) (*Policy, error) {
-	saved, err := readStart(path, MaxFileSize+1)
+	saved, err := ReadText(path)
 	if err != nil {
 		cause := err
 		if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
@@ -33,13 +33,14 @@ func Load(path string) (*Policy, error) {
 	return Parse(path, saved)
 }
 
-func readStart(path string, size int64) ([]byte, error) {
+// ReadText returns a policy file for Parse. Of one that is too large, it reads just enough for Parse to say so.
+func ReadText(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, size))
+	return io.ReadAll(io.LimitReader(file, MaxFileSize+1))
 }
 
 // Parse checks text as the contents of the file at path, which it does not open. Every error is an *Error.

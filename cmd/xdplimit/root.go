@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/xdplimit/xdplimit/client"
+	"github.com/xdplimit/xdplimit/loader"
 )
 
 func newRoot(e *env) *cobra.Command {
@@ -24,7 +25,7 @@ func newRoot(e *env) *cobra.Command {
 
 	flags := root.PersistentFlags()
 	e.setting(flags, &e.socket, "socket", client.DefaultSocket, "`path` of the agent's socket")
-	e.setting(flags, &e.pinDir, "pin-dir", "/sys/fs/bpf/xdplimit", "`folder` on bpffs that keeps the filter in force")
+	e.setting(flags, &e.pinDir, "pin-dir", loader.DefaultPinDir, "`folder` on bpffs that keeps the filter in force")
 	e.setting(flags, &e.stateDir, "state-dir", "/var/lib/xdplimit", "`folder` for bans and copies of feeds")
 
 	addGroup(root, "Run the filter:", newRun(e), newReload(e), newConfirm(e), newLimit(e), newGuard(e), newDetach(e))

@@ -109,12 +109,18 @@ func (a *Agent) inTurn(work func() error) error {
 	return err
 }
 
-// command is inTurn for an operator's action that has a result. It logs a refusal; the action logs its success.
-func command[Result any](a *Agent, name string, work func() (Result, error)) (result Result, err error) {
+// query is inTurn for a question that has an answer.
+func query[Result any](a *Agent, work func() (Result, error)) (result Result, err error) {
 	err = a.inTurn(func() (err error) {
 		result, err = work()
 		return classify(err)
 	})
+	return result, err
+}
+
+// command is query for an operator's action. It logs a refusal; the action logs its success.
+func command[Result any](a *Agent, name string, work func() (Result, error)) (Result, error) {
+	result, err := query(a, work)
 	if err != nil {
 		a.log.Warn(name+" failed", "error", err)
 	}

@@ -1,8 +1,6 @@
 package agent
 
 import (
-	"io"
-	"os"
 	"slices"
 	"time"
 
@@ -35,21 +33,12 @@ func (a *Agent) readEdition() (*edition, error) {
 	if a.cfg.Policy != nil {
 		return a.resolve(a.cfg.Policy, nil)
 	}
-	text, err := readPolicyText(a.cfg.PolicyFile)
+	text, err := policy.ReadText(a.cfg.PolicyFile)
 	if err != nil {
 		return nil, client.Errorf(client.Invalid,
 			"read the policy: %v; write that file, or run the agent with another --policy or with a --rate such as 5/s", err)
 	}
 	return a.parseEdition(text)
-}
-
-func readPolicyText(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, policy.MaxFileSize+1))
 }
 
 // parseEdition takes text for the contents of the policy file.

@@ -15,15 +15,6 @@ import (
 	"github.com/xdplimit/xdplimit/maps"
 )
 
-// query is inTurn for a question that has an answer. Unlike a command, it is not logged.
-func query[Result any](a *Agent, work func() (Result, error)) (result Result, err error) {
-	err = a.inTurn(func() (err error) {
-		result, err = work()
-		return classify(err)
-	})
-	return result, err
-}
-
 // lasting returns a context that also ends when the agent stops, and after d unless that is zero.
 func (a *Agent) lasting(ctx context.Context, d client.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(ctx)

@@ -109,7 +109,7 @@ func (r resolved) cutBy(s Session) string {
 		if !r.matches(rule.Match, s) {
 			continue
 		}
-		if len(rule.Limits) == 0 && rule.Action != policy.Pass {
+		if rule.RefusesAll() {
 			return fmt.Sprintf("rule %q (action: %s)", rule.Name, rule.Action)
 		}
 		break
@@ -118,7 +118,7 @@ func (r resolved) cutBy(s Session) string {
 }
 
 func (r resolved) matches(m policy.Match, s Session) bool {
-	return (len(m.Protocols) == 0 || slices.Contains(m.Protocols, policy.TCP)) &&
+	return m.HasProtocol(policy.TCP) &&
 		matchesPort(m.Ports, s.Local.Port()) && matchesPort(m.SourcePorts, s.Remote.Port()) &&
 		(len(m.From) == 0 || r.hold(s.Remote.Addr(), m.From...)) &&
 		(len(m.To) == 0 || r.hold(s.Local.Addr(), m.To...))
