@@ -101,7 +101,6 @@ func TestUnreadableRegistryIsRefusedAndLeftAlone(t *testing.T) {
 }
 
 func TestTableOfAnotherLayoutIsReplacedAndTheOthersKept(t *testing.T) {
-	skipUnderEmulation(t)
 	dir := testnet.BPFFS(t)
 	r, source := pinnedRig(t, dir, pinnedPolicy), ipv4.client()
 	r.expectState(r.connect(80, source), "established")

@@ -90,7 +90,6 @@ func withCapacity(n int) string {
 }
 
 func TestChangedCapacityCarriesEverythingOver(t *testing.T) {
-	skipUnderEmulation(t)
 	r := newRig(t, reloadPolicy)
 	open, stillThere := r.leaveTraces()
 	r.floodOf(synTo(80, ipv4.forger())).send(capacity)
@@ -105,7 +104,6 @@ func TestChangedCapacityCarriesEverythingOver(t *testing.T) {
 }
 
 func TestChangedCapacityKeepsWhatHappensDuringTheSwap(t *testing.T) {
-	skipUnderEmulation(t)
 	r, source := newRig(t, reloadPolicy), ipv4.client()
 	ssh, web, window := synTo(sshPort, source), synTo(80, source), synTo(windowPort, source)
 	r.expect(ssh, withinLimits, overOwnLimit)
