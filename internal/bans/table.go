@@ -53,7 +53,10 @@ type words struct{ tag, reason string }
 var noWords = unique.Make(words{})
 
 func rowOf(ban store.Ban) row {
-	return row{keyOf(ban.Prefix), ban.Fleet, unique.Make(words{ban.Tag, ban.Reason}), stampOf(ban.Created), stampOf(ban.End)}
+	return row{
+		key: keyOf(ban.Prefix), fleet: ban.Fleet, words: unique.Make(words{ban.Tag, ban.Reason}),
+		created: stampOf(ban.Created), end: stampOf(ban.End),
+	}
 }
 
 func (r row) ban() store.Ban {
