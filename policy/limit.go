@@ -196,7 +196,7 @@ func (d *limitDraft) setBurst(s string) (err error) {
 	return err
 }
 
-// ParseBurst reads a burst as a policy file does. It may be a size, such as 128kB, if the rate beside it is one of bytes.
+// ParseBurst reads a burst as a policy file does. Beside a rate of bytes it may be a size, such as 128kB.
 func ParseBurst(burst, rate string) (uint64, error) {
 	if _, unit, _ := cutQuantity(strings.TrimSpace(rate)); unit != "" {
 		return parseBurst(burst, Bytes)
