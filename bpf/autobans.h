@@ -115,8 +115,10 @@ __global bool strike(const struct packet *p, const struct stage *stage)
 	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
 	struct slot *slot = record_of(t, ban_tag(p, terms->masks, stage->ban_salt), p->now);
 
-	if (!slot)
+	if (!slot) {
+		count_incident(INCIDENT_AUTO_BAN_NO_ROOM);
 		return false;
+	}
 
 	// A strike that loses a race is lost, which only delays a ban by one packet.
 	__u64 state = READ_ONCE(slot->state), live = timed_live(slot, state, p->now);

@@ -68,12 +68,18 @@ __global __u32 bucket_sets_claim(struct set *first, struct set *second, __u64 ta
 	return claim;
 }
 
-static __always_inline struct slot *window_claim(struct table t, __u64 tag, __u64 now)
+static __always_inline struct slot *window_claim(struct table t, __u32 column, __u64 tag, __u64 now)
 {
 	struct claimed claimed = timed_claim(t, tag, rank_weight(WINDOW_RANK_REFUSED), now);
 
-	if (claimed.evicted)
+	if (claimed.evicted && claimed.slot) {
+		// A flood evicts so often that a stamp would now and then pass for the newcomer's.
+		struct quarters *quarters = column_extra(column, table_index(t, claimed.slot));
+
+		if (quarters)
+			*quarters = (struct quarters){};
 		count_incident(INCIDENT_SOURCE_EVICTED);
+	}
 	return claimed.slot;
 }
 
@@ -179,7 +185,7 @@ __global bool meter_window(struct packet *p, const struct limit *limit, __s64 am
 				return false;
 			if (how == CHARGE_PEEK || amount < 0)
 				return true;
-			slot = window_claim(t, tag, p->now);
+			slot = window_claim(t, limit->column, tag, p->now);
 		}
 		quarters = slot ? column_extra(limit->column, table_index(t, slot)) : NULL;
 		if (!slot || !quarters) {

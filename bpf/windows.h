@@ -29,7 +29,7 @@ static __always_inline struct window window_open(struct quarters *quarters, __u6
 
 	return (struct window){
 		.quarters = quarters,
-		.stamp = (quarter + (tag >> TAG_HASH_SHIFT)) << bits,
+		.stamp = (quarter + (hash_finish(tag >> TAG_HASH_SHIFT) >> bits)) << bits,
 		.one = opaque(1ULL << bits),
 		.current = quarter % WINDOW_QUARTERS,
 	};

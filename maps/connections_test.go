@@ -190,9 +190,8 @@ func TestSilentConnectionsLoseTheirSeats(t *testing.T) {
 	r.equal("seats free after it", r.connects(seats, seatsPort, client), 6)
 }
 
-func TestSeatsHealAfterTheirFlowsAreEvicted(t *testing.T) {
-	r, client := sharedRig(t, modelPolicy), ipv4.client()
-	open := r.fillSeats(client)
+func (r rig) evictByOwnFlows(open []*connection) {
+	r.t.Helper()
 	query := testframe.UDP(newPort(ipv4.host), newPort(ipv4.forger())).Frame()
 	for range 5 * capacity {
 		testframe.SetDestination(query, ipv4.forger())
@@ -200,6 +199,12 @@ func TestSeatsHealAfterTheirFlowsAreEvicted(t *testing.T) {
 	}
 	evicted := count(seats, func(i int) bool { return r.stateOf(open[i]) == "" })
 	r.between("evicted by the host's own flows", evicted, seats/2, seats)
+}
+
+func TestSeatsHealAfterTheirFlowsAreEvicted(t *testing.T) {
+	r, client := sharedRig(t, modelPolicy), ipv4.client()
+	open := r.fillSeats(client)
+	r.evictByOwnFlows(open)
 
 	for range 4 {
 		r.wait(seatsIdle / 2)
@@ -261,13 +266,7 @@ func TestAdoptedConnectionsKeepGoingAndTakeSeats(t *testing.T) {
 func TestEvictedConnectionGivesUpItsSeatAtOnce(t *testing.T) {
 	r, client := sharedRig(t, modelPolicy), ipv4.client()
 	open := r.fillSeats(client)
-	query := testframe.UDP(newPort(ipv4.host), newPort(ipv4.forger())).Frame()
-	for range 5 * capacity {
-		testframe.SetDestination(query, ipv4.forger())
-		r.emitFrame(query)
-	}
-	evicted := count(seats, func(i int) bool { return r.stateOf(open[i]) == "" })
-	r.between("evicted by the host's own flows", evicted, seats/2, seats)
+	r.evictByOwnFlows(open)
 	r.expect(synTo(seatsPort, client), withinLimits)
 }
 

@@ -72,7 +72,7 @@ type Health struct {
 	SYNsPassed, SYNsAnswered uint64
 	// Entries that made room for a newcomer before their time.
 	SourceEvictions, FlowEvictions uint64
-	// Automatic bans that were placed, and that found no room.
+	// Automatic bans that were placed; and bans, or strikes toward one, that found no room.
 	AutoBans, AutoBansWithoutRoom uint64
 	LostEvents                    uint64
 }

@@ -2,13 +2,8 @@ package maps
 
 import (
 	"errors"
-	"fmt"
 	"iter"
 	"time"
-	"unsafe"
-
-	"github.com/cilium/ebpf"
-	"golang.org/x/sys/unix"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
@@ -92,16 +87,6 @@ func (s *State) AppendFlows(flows []Flow, c *FlowCursor) ([]Flow, error) {
 	}
 	*c = FlowCursor{table: d.pinNames[flowsSection], slot: end, done: end == all}
 	return flows, nil
-}
-
-// openRange maps some of an array's items, of which the first must start a page of memory.
-func openRange[T any](array *ebpf.Map, from, to int) (view[T], error) {
-	size := int(sizeOf[T]())
-	memory, err := unix.Mmap(array.FD(), int64(from*size), (to-from)*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return view[T]{}, fmt.Errorf("map %v into memory: %w", array, err)
-	}
-	return view[T]{unsafe.Slice((*T)(unsafe.Pointer(&memory[0])), to-from), memory}, nil
 }
 
 func isClosedFlow(state timed) bool { return state.rank() == uint64(bpfobj.CFlowRankRANK_CLOSED) }

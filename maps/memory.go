@@ -17,17 +17,22 @@ type view[T any] struct {
 }
 
 func openView[T any](array *ebpf.Map) (view[T], error) {
-	return openViewOf[T](array, int(array.ValueSize())*int(array.MaxEntries()))
+	return openRange[T](array, 0, lengthOf[T](array))
 }
 
-// openViewOf maps only the array's first bytes.
-func openViewOf[T any](array *ebpf.Map, size int) (view[T], error) {
-	memory, err := unix.Mmap(array.FD(), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+// lengthOf is how many items the array holds, however it divides them into values.
+func lengthOf[T any](array *ebpf.Map) int {
+	return int(array.ValueSize()) * int(array.MaxEntries()) / int(sizeOf[T]())
+}
+
+// openRange maps some of an array's items, of which the first must start a page of memory.
+func openRange[T any](array *ebpf.Map, from, to int) (view[T], error) {
+	size := int(sizeOf[T]())
+	memory, err := unix.Mmap(array.FD(), int64(from*size), (to-from)*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return view[T]{}, fmt.Errorf("map %v into memory: %w", array, err)
 	}
-	first := (*T)(unsafe.Pointer(&memory[0]))
-	return view[T]{unsafe.Slice(first, size/int(unsafe.Sizeof(*first))), memory}, nil
+	return view[T]{unsafe.Slice((*T)(unsafe.Pointer(&memory[0])), to-from), memory}, nil
 }
 
 func (v view[T]) first() *T { return &v.items[0] }

@@ -92,8 +92,8 @@ func (d *Datapath) ceilingCensus(limit limitEntry, now moment) (c census) {
 // sampleSlots shows the first slots of a table to counts, with how many each stands for, and returns the estimate of
 // all that it would count.
 func sampleSlots(table *ebpf.Map, counts func(slot bpfobj.CSlot, weight float64) bool) (int, error) {
-	all := int(table.ValueSize() / sizeOf[bpfobj.CSlot]())
-	sample, err := openViewOf[bpfobj.CSlot](table, min(all, sampledSlots)*int(sizeOf[bpfobj.CSlot]()))
+	all := lengthOf[bpfobj.CSlot](table)
+	sample, err := openRange[bpfobj.CSlot](table, 0, min(all, sampledSlots))
 	if err != nil {
 		return 0, err
 	}

@@ -82,3 +82,15 @@ func TestFullWindowStaysFullWhenItsLimitChanges(t *testing.T) {
 	r.wait(5*time.Second + slack)
 	r.equal("after that window", r.passes(100, p), 70)
 }
+
+func TestNewcomerInheritsNoWindow(t *testing.T) {
+	skipUnderEmulation(t)
+	r := newRig(t, `{capacity: {sources: 30000},
+  rules: [{name: w, limits: [{bytes: 1514B/min, algorithm: sliding-window}]}]}`)
+	forged, passed := r.floodOf(udpTo(80, ipv4.forger()).Sized(1000)), 0
+	for range 10 {
+		passed += forged.send(30_000)
+		r.wait(5 * time.Second)
+	}
+	r.equal("newcomers that passed", passed, 300_000)
+}

@@ -173,14 +173,16 @@ func TestBansWithoutRoomNameTheCapacityThatHelps(t *testing.T) {
 	for i := range sources {
 		knock(&c, tc.Client(i), time.Duration(i)*2*time.Second, 0, 2)
 	}
-	const rules = "rules: [{name: web, limits: [{connections: 1/s}], ban: {after: 1, for: 1h, scope: host}}]\n"
+	for _, scope := range []string{"rule", "host"} {
+		rules := "rules: [{name: web, limits: [{connections: 1/s}], ban: {after: 1, for: 1h, scope: " + scope + "}}]\n"
 
-	cramped := run(t, rules+"capacity: {sources: 64}", c.Pcap())
-	if warnings := strings.Join(cramped.Warnings, "\n"); !strings.Contains(warnings, "no room") ||
-		!strings.Contains(warnings, "Raise `sources`") {
-		t.Errorf("got the warnings %q", warnings)
-	}
-	if roomy := run(t, rules+"capacity: {sources: 1000, bans: 64}", c.Pcap()); roomy.Rules[0].Bans != sources {
-		t.Errorf("got %d bans", roomy.Rules[0].Bans)
+		cramped := run(t, rules+"capacity: {sources: 64}", c.Pcap())
+		if warnings := strings.Join(cramped.Warnings, "\n"); !strings.Contains(warnings, "no room") ||
+			!strings.Contains(warnings, "Raise `sources`") {
+			t.Errorf("scope %s: got the warnings %q", scope, warnings)
+		}
+		if roomy := run(t, rules+"capacity: {sources: 1000, bans: 64}", c.Pcap()); roomy.Rules[0].Bans != sources {
+			t.Errorf("scope %s: got %d bans", scope, roomy.Rules[0].Bans)
+		}
 	}
 }
