@@ -7,10 +7,12 @@
 
 #include "columns.h"
 #include "events.h"
+#include "horizons.h"
 #include "timed.h"
 
 enum auto_ban_layout {
 	RANK_BANNED = TIMED_RANK_MAX,
+
 	MAX_BAN_LEVEL = 26, // enough doublings to take a second past a year
 };
 
@@ -37,28 +39,39 @@ static __always_inline struct slot *record_of(struct table t, __u64 tag, __u64 n
 	return timed_obtain(t, tag, rank_weight(RANK_BANNED), now);
 }
 
-__global bool is_auto_banned(const struct packet *p, const struct stage *stage)
+PINNED(__u64, ban_horizons);
+
+static __always_inline bool has_ban(__u64 tag, __u64 now)
 {
+	if (likely(!may_have_entry(&ban_horizons, tag, now)))
+		return false;
+
 	struct table t = column_open(COLUMN_AUTO_BANS);
 
-	if (!p || !stage || !t.slots)
+	return t.slots && timed_rank(timed_lookup(t, tag, now)) == RANK_BANNED;
+}
+
+__global bool is_auto_banned(const struct packet *p, const struct stage *stage)
+{
+	if (!p || !stage)
 		return false;
-	if (stage->host_ban_salt &&
-	    timed_rank(timed_lookup(t, ban_tag(p, policy.host_ban_masks, stage->host_ban_salt), p->now)) == RANK_BANNED)
+	if (stage->host_ban_salt && has_ban(ban_tag(p, policy.host_ban_masks, stage->host_ban_salt), p->now))
 		return true;
+	return stage->ban_salt && has_ban(ban_tag(p, rule_at(p->decision.rule)->ban.masks, stage->ban_salt), p->now);
+}
 
-	const struct ban_terms *terms = &rule_at(p->decision.rule)->ban;
-
-	return stage->ban_salt &&
-	       timed_rank(timed_lookup(t, ban_tag(p, terms->masks, stage->ban_salt), p->now)) == RANK_BANNED;
+static __always_inline __u32 level_note(__u32 level)
+{
+	return level ? level % TIMED_NOTE_KEEP | TIMED_NOTE_KEEP : 0;
 }
 
 // How many bans are still held against a source: none once it has been quiet for as long as the longest.
 static __always_inline __u32 earlier_bans(const struct slot *slot, __u64 state, const struct ban_terms *terms,
 					  __u64 now)
 {
-	return is_current(READ_ONCE(slot->tag), state) && now < timed_expiry(state) + terms->longest ? timed_note(state)
-												     : 0;
+	return is_current(READ_ONCE(slot->tag), state) && now < timed_expiry(state) + terms->longest
+		       ? timed_note(state) % TIMED_NOTE_KEEP
+		       : 0;
 }
 
 // Bans the packet's source from `since`. A level of zero means that it has just earned that, unless it is banned
@@ -95,7 +108,11 @@ __global bool auto_ban_place(const struct packet *p, const struct stage *stage, 
 	}
 	*ban = (struct auto_ban){ p->tuple.remote, salt,	since,		p->decision.rule,
 				  p->tuple.ipv6,   terms->host, stage->observed };
-	if (!slot_replace(slot, state, timed(RANK_BANNED, until, level & TIMED_NOTE_MAX)))
+
+	__u64 banned = timed(RANK_BANNED, until, level_note(level));
+
+	if (!horizon_reach(&ban_horizons, READ_ONCE(slot->tag), timed_expiry(banned)) ||
+	    !slot_replace(slot, state, banned))
 		return false;
 	count_incident(INCIDENT_AUTO_BAN);
 	if (earned)
@@ -125,7 +142,8 @@ __global bool strike(const struct packet *p, const struct stage *stage)
 	__u32 strikes = timed_rank(live) + 1;
 
 	if (!live)
-		slot_replace(slot, state, timed(1, p->now + terms->within, earlier_bans(slot, state, terms, p->now)));
+		slot_replace(slot, state,
+			     timed(1, p->now + terms->within, level_note(earlier_bans(slot, state, terms, p->now))));
 	else if (strikes < terms->after)
 		slot_replace(slot, state, state + timed(1, 0, 0));
 	if (strikes < terms->after || !auto_ban_place(p, stage, 0, p->now, 0))

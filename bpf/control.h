@@ -108,7 +108,7 @@ __global int column_erase(__u32 column, __u64 tag)
 	struct quarters *extra = slot ? column_extra(column, table_index(t, slot)) : NULL;
 
 	if (slot)
-		*slot = (struct slot){};
+		slot_erase(slot);
 	if (extra)
 		*extra = (struct quarters){};
 	return 0;

@@ -24,6 +24,7 @@ struct {
 	enum flow_phase flow_phase;
 	enum flow_rank flow_rank;
 	enum fragment_layout fragment_layout;
+	enum horizon_layout horizon_layout;
 	enum override_layout override_layout;
 	enum pace_layout pace_layout;
 	enum rule_layout rule_layout;

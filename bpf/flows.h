@@ -6,6 +6,7 @@
 
 #include "clock.h"
 #include "counters.h"
+#include "horizons.h"
 #include "timed.h"
 
 // In the low bits of a flow's note.
@@ -60,6 +61,7 @@ struct flow_detail {
 };
 
 PINNED(struct set, flows);
+PINNED(__u64, flow_horizons);
 
 ARRAY(flow_details, struct flow_detail);
 
@@ -87,7 +89,8 @@ static __always_inline bool flow_is(const struct packet *p, enum flow_note note)
 static __always_inline void flow_find(struct packet *p)
 {
 	struct table t = flow_table();
-	const struct slot *slot = table_find(t, flow_tag(p));
+	__u64 tag = flow_tag(p);
+	const struct slot *slot = may_have_entry(&flow_horizons, tag, p->now) ? table_find(t, tag) : NULL;
 
 	if (slot) {
 		p->flow = table_index(t, slot);
@@ -109,13 +112,18 @@ static __always_inline struct slot *flow_slot(const struct packet *p)
 	return table_at(flow_table(), p->flow);
 }
 
+static __always_inline bool flow_may_last(const struct slot *slot, __u64 state)
+{
+	return CONSTANT(dry_run) || horizon_reach(&flow_horizons, READ_ONCE(slot->tag), timed_expiry(state));
+}
+
 // Changes the packet's flow, unless another core has done so since it was read.
 static __always_inline bool flow_change(struct packet *p, enum flow_rank rank, __u64 expires, __u32 note)
 {
 	struct slot *slot = flow_slot(p);
 	__u64 state = timed(rank, expires, note & TIMED_NOTE_MAX) | (p->flow_state & GENERATION);
 
-	if (!slot || !slot_replace(slot, p->flow_state, state))
+	if (!slot || !flow_may_last(slot, state) || !slot_replace(slot, p->flow_state, state))
 		return false;
 	p->flow_state = state;
 	return true;
@@ -174,7 +182,10 @@ __global bool flow_open(struct packet *p, enum flow_rank rank, __u64 lifetime, _
 		return false;
 	}
 	p->flow = table_index(t, slot);
-	timed_set(slot, timed(rank, now + lifetime + REFRESH_INTERVAL, note & TIMED_NOTE_MAX));
+
+	__u64 state = timed(rank, now + lifetime + REFRESH_INTERVAL, note & TIMED_NOTE_MAX);
+
+	timed_set(slot, flow_may_last(slot, state) ? state : 0);
 	p->flow_state = READ_ONCE(slot->state);
 	return true;
 }

@@ -26,8 +26,8 @@ __global bool limits_charge(struct packet *p, __u32 first, __u32 end, __s64 time
 	return true;
 }
 
-// Starts to fetch what the rule's limits from `first` on will read, so that their cache misses overlap instead of
-// following each other. BPF has no prefetch, but a load whose value nobody waits for does as well.
+// Starts to fetch what the rule's enforced limits from `first` on will read, so that their cache misses overlap instead
+// of following each other. BPF has no prefetch, but a load whose value nobody waits for does as well.
 __global int limits_prefetch(const struct packet *p, __u32 first)
 {
 	if (!p)
@@ -36,7 +36,7 @@ __global int limits_prefetch(const struct packet *p, __u32 first)
 	const struct rule *rule = rule_at(p->decision.rule);
 
 #pragma nounroll
-	for (__u32 i = 0; i < MAX_LIMITS && first + i < rule->observed.end; i++) {
+	for (__u32 i = 0; i < MAX_LIMITS && first + i < rule->enforced.end; i++) {
 		const struct limit *limit = limit_at(rule, first + i);
 
 		if (limit->counts & p->counted && !is_ceiling(limit))

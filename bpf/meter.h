@@ -246,12 +246,15 @@ static __always_inline void meter_prefetch(const struct packet *p, const struct 
 	const struct slot *likeliest = first_set(t, tag)->ways;
 
 	(void)READ_ONCE(likeliest->tag);
-	(void)READ_ONCE(second_set(t, tag)->ways[0].tag);
 	if (CONSTANT(windows) && limit->window && limit->counts != COUNTED_CONCURRENT) {
-		const struct quarters *quarters = column_extra(limit->column, table_index(t, likeliest));
+		// Most keys have one of the first two slots, whose counters lie side by side.
+		const struct quarters *first = column_extra(limit->column, table_index(t, likeliest));
+		const struct quarters *second = column_extra(limit->column, table_index(t, likeliest) + 1);
 
-		if (quarters)
-			(void)READ_ONCE(quarters->counts[WINDOW_QUARTERS - 1]);
+		if (first && second) {
+			(void)READ_ONCE(first->counts[0]);
+			(void)READ_ONCE(second->counts[WINDOW_QUARTERS - 1]);
+		}
 	}
 }
 

@@ -12,6 +12,7 @@ enum table_layout {
 	// Raise this when a hash or the meaning of a state word changes. The agent then starts such tables afresh.
 	TABLE_FORMAT = 1,
 	TABLE_WAYS = 4,
+	SETS_PER_PAGE = 64, // a table has a whole number of pages
 	// The low bits of a tag are not hash. Bit 0 is the slot's generation, and those above it name its owner.
 	TAG_OWNER_SHIFT = 1,
 	TAG_HASH_SHIFT = 14,
@@ -58,23 +59,27 @@ static __always_inline __u32 tag_owner(__u64 tag)
 }
 
 // A tag's sets follow from the tag alone, so a table can be resized without its keys.
-static __always_inline struct set *table_set(struct table t, __u64 tag, int skipped_bits)
+static __always_inline __u64 first_set_number(struct table t, __u64 tag)
 {
-	__u64 scaled = opaque(tag << skipped_bits) >> 32;
+	__u64 scaled = opaque(tag << 1) >> 32;
 
 	// Older verifiers keep the bounds of a product only if its second operand is the constant.
 	asm("%0 *= %1" : "+r"(scaled) : "r"(t.sets));
-	return (struct set *)t.slots + opaque(scaled >> 32);
+	return opaque(scaled >> 32);
 }
 
 static __always_inline struct set *first_set(struct table t, __u64 tag)
 {
-	return table_set(t, tag, 1);
+	return (struct set *)t.slots + first_set_number(t, tag);
 }
 
+// In the same page of memory as the first: in a large table, translating an address costs more than the cache miss.
 static __always_inline struct set *second_set(struct table t, __u64 tag)
 {
-	return table_set(t, tag, 24);
+	__u64 first = first_set_number(t, tag), page = opaque(first / SETS_PER_PAGE);
+	__u64 place = opaque(opaque(first ^ (tag >> TAG_HASH_SHIFT | 1)) % SETS_PER_PAGE);
+
+	return (struct set *)t.slots + opaque(page * SETS_PER_PAGE + place);
 }
 
 static __always_inline __u32 table_index(struct table t, const struct slot *slot)
@@ -108,12 +113,22 @@ static __always_inline struct slot *set_candidate(struct set *set, __u64 tag)
 // Returns the tag's slot, or NULL.
 static __always_inline struct slot *table_find(struct table t, __u64 tag)
 {
-	struct slot *slot = set_candidate(first_set(t, tag), tag);
+	struct set *first = first_set(t, tag);
+	struct slot *slot = set_candidate(first, tag);
 
 	if (likely(tag_distance(slot, tag) <= GENERATION))
 		return slot;
+	// A slot that was never used ends the search: no key has had to go past it.
+	if (!READ_ONCE(first->ways[1].tag))
+		return NULL;
 	slot = set_candidate(second_set(t, tag), tag);
 	return tag_distance(slot, tag) <= GENERATION ? slot : NULL;
+}
+
+// Frees a slot. Its tag does not go back to zero, or searches would end at it.
+static __always_inline void slot_erase(struct slot *slot)
+{
+	*slot = (struct slot){ .tag = 1 << TAG_HASH_SHIFT };
 }
 
 static __always_inline bool is_current(__u64 tag, __u64 state)

@@ -10,6 +10,7 @@ enum timed_layout {
 	TIMED_EXPIRY_SHIFT = 7,
 	TIMED_RANK_SHIFT = 43,
 	TIMED_NOTE_MAX = (1 << (TIMED_EXPIRY_SHIFT - TIMED_NOTE_SHIFT)) - 1,
+	TIMED_NOTE_KEEP = (TIMED_NOTE_MAX + 1) / 2, // the slot is worth a little even once it has expired
 	TIMED_RANK_MAX = (1 << (64 - TIMED_RANK_SHIFT)) - 1,
 	TIMED_UNIT_SHIFT = 23, // expiries count 8 ms each, for 18 years
 };
@@ -45,11 +46,11 @@ static __always_inline __u64 rank_weight(__u64 rank)
 	return rank << (TIMED_RANK_SHIFT - TIMED_EXPIRY_SHIFT + 1);
 }
 
-// The context is the time. An expired slot with a note, such as of earlier bans, outweighs only a free one.
+// The context is the time. An expired slot that is to be kept outweighs only a free one.
 static __always_inline __u64 timed_weight(__u64 tag, __u64 state, const void *now)
 {
 	return (state >> TIMED_EXPIRY_SHIFT << 1) * is_less(*(const __u64 *)now, timed_expiry(state)) |
-	       is_less(0, timed_note(state));
+	       timed_note(state) / TIMED_NOTE_KEEP;
 }
 
 __global __u32 timed_sets_claim(struct set *first, struct set *second, __u64 tag, __u64 below, __u64 now)

@@ -70,8 +70,9 @@ func (s *State) CountAutoBans() (enforced, observed int) {
 
 func (r autoBanRecord) describe(source netip.Prefix, rule string, now moment) AutoBan {
 	ban := AutoBan{
-		Source: source, Rule: rule, Scope: policy.ScopeRule, Observed: r.Observed, Level: int(r.state.note()),
-		Age: time.Duration(now.Coarse - r.Since), Remaining: time.Duration(r.state.expiry() - now.Coarse),
+		Source: source, Rule: rule, Scope: policy.ScopeRule, Observed: r.Observed,
+		Level: int(r.state.note() % uint32(bpfobj.CTimedLayoutTIMED_NOTE_KEEP)),
+		Age:   time.Duration(now.Coarse - r.Since), Remaining: time.Duration(r.state.expiry() - now.Coarse),
 	}
 	if r.Host {
 		ban.Scope = policy.ScopeHost

@@ -69,6 +69,8 @@ func (d *Datapath) keyState(slot bpfobj.CSlot, window bool, now moment) (keyStat
 // candidates are the slots that a tag may have in a table, in the order that the datapath fills them.
 func candidates(tag uint64, slots int) [2 * ways]int {
 	sets := uint64(slots / ways)
-	first, second := int(uint64(uint32(tag>>31))*sets>>32)*ways, int(uint64(uint32(tag>>8))*sets>>32)*ways
+	set := uint64(uint32(tag>>31)) * sets >> 32
+	neighbour := set ^ (tag>>bpfobj.CTableLayoutTAG_HASH_SHIFT|1)%uint64(setsPerPage)
+	first, second := int(set)*ways, int(neighbour)*ways
 	return [...]int{first, first + 1, second, second + 1, first + 2, second + 2, first + 3, second + 3}
 }

@@ -19,17 +19,20 @@ import (
 
 // The sections of the datapath's global variables.
 const (
-	sharedSection      = ".data.shared"
-	pacersSection      = ".data.pacers"
-	flowsSection       = ".data.flows"
-	askersSection      = ".data.askers"
-	firstColumnSection = ".data.column0"
-	traceSection       = ".data.trace"
-	policySection      = ".bss"
+	sharedSection       = ".data.shared"
+	pacersSection       = ".data.pacers"
+	flowsSection        = ".data.flows"
+	askersSection       = ".data.askers"
+	banHorizonsSection  = ".data.ban_horizons"
+	flowHorizonsSection = ".data.flow_horizons"
+	firstColumnSection  = ".data.column0"
+	traceSection        = ".data.trace"
+	policySection       = ".bss"
 )
 
 const (
-	ways = int(bpfobj.CTableLayoutTABLE_WAYS)
+	ways        = int(bpfobj.CTableLayoutTABLE_WAYS)
+	setsPerPage = int(bpfobj.CTableLayoutSETS_PER_PAGE)
 	// With two slots for each key and a choice of two sets, a full table still has room for next to every key.
 	slotsPerKey = 2
 )
@@ -43,14 +46,17 @@ type tableSpec struct {
 }
 
 var (
-	slotTypes   = []string{"slot", "table_layout", "timed_layout"}
+	slotTypes   = []string{"slot", "table_layout", "timed_layout", "horizon_layout"}
 	flowTypes   = append([]string{"flow_detail", "flow_phase", "flow_note", "flow_rank"}, slotTypes...)
 	paceTypes   = []string{"pacer", "pace_layout", "bucket_layout"}
 	bucketTypes = append(paceTypes, slotTypes...)
 	banTypes    = append([]string{"auto_ban", "auto_ban_layout"}, slotTypes...)
 )
 
-func setsFor(keys int) uint32 { return uint32((keys*slotsPerKey + ways - 1) / ways) }
+func setsFor(keys int) uint32 {
+	const slotsPerPage = setsPerPage * ways
+	return uint32((keys*slotsPerKey + slotsPerPage - 1) / slotsPerPage * setsPerPage)
+}
 
 func columnName(column int) string { return fmt.Sprintf("column%d", column) }
 func extraName(column int) string  { return fmt.Sprintf("extra%d", column) }
@@ -103,6 +109,9 @@ func tableSpecs(object *ebpf.CollectionSpec, capacity policy.Capacity, columns [
 	fixed(bpfobj.CMapCounters, 0, "rule_counters", "verdict", "reason")
 	fixed(bpfobj.CMapIncidents, 0, "incident")
 	fixed(bpfobj.CMapEvents, 0, "event")
+	horizonBytes := uint32(bpfobj.CHorizonLayoutHORIZONS) * sizeOf[uint64]()
+	add(banHorizonsSection, arraySpec("ban_horizons", horizonBytes, 1), 0, banTypes...)
+	add(flowHorizonsSection, arraySpec("flow_horizons", horizonBytes, 1), 0, flowTypes...)
 	if slices.Contains(columns, int(bpfobj.CColumnCOLUMN_USAGE)) {
 		fixed(bpfobj.CMapUsage, 0, "usage_key")
 	}

@@ -225,6 +225,12 @@ const (
 	CFragmentLayoutFRAGMENT_SETS CFragmentLayout = 8192
 )
 
+type CHorizonLayout uint32
+
+const (
+	CHorizonLayoutHORIZONS CHorizonLayout = 16384
+)
+
 type CIncident uint32
 
 const (
@@ -478,6 +484,7 @@ type CTableLayout uint32
 const (
 	CTableLayoutTABLE_FORMAT    CTableLayout = 1
 	CTableLayoutTABLE_WAYS      CTableLayout = 4
+	CTableLayoutSETS_PER_PAGE   CTableLayout = 64
 	CTableLayoutTAG_OWNER_SHIFT CTableLayout = 1
 	CTableLayoutTAG_HASH_SHIFT  CTableLayout = 14
 	CTableLayoutGENERATION      CTableLayout = 1
@@ -496,6 +503,7 @@ const (
 	CTimedLayoutTIMED_EXPIRY_SHIFT CTimedLayout = 7
 	CTimedLayoutTIMED_RANK_SHIFT   CTimedLayout = 43
 	CTimedLayoutTIMED_NOTE_MAX     CTimedLayout = 63
+	CTimedLayoutTIMED_NOTE_KEEP    CTimedLayout = 32
 	CTimedLayoutTIMED_RANK_MAX     CTimedLayout = 2097151
 	CTimedLayoutTIMED_UNIT_SHIFT   CTimedLayout = 23
 )
@@ -570,8 +578,10 @@ const (
 	CVarAddressBounds4  = "address_bounds4"
 	CVarAddressBounds6  = "address_bounds6"
 	CVarAskers          = "askers"
+	CVarBanHorizons     = "ban_horizons"
 	CVarColumn0         = "column0"
 	CVarExports         = "exports"
+	CVarFlowHorizons    = "flow_horizons"
 	CVarFlows           = "flows"
 	CVarPacers          = "pacers"
 	CVarPolicy          = "policy"
@@ -663,8 +673,10 @@ type CVariableSpecs struct {
 	AddressBounds4 *ebpf.VariableSpec `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.VariableSpec `ebpf:"address_bounds6"`
 	Askers         *ebpf.VariableSpec `ebpf:"askers"`
+	BanHorizons    *ebpf.VariableSpec `ebpf:"ban_horizons"`
 	Column0        *ebpf.VariableSpec `ebpf:"column0"`
 	Exports        *ebpf.VariableSpec `ebpf:"exports"`
+	FlowHorizons   *ebpf.VariableSpec `ebpf:"flow_horizons"`
 	Flows          *ebpf.VariableSpec `ebpf:"flows"`
 	Pacers         *ebpf.VariableSpec `ebpf:"pacers"`
 	Policy         *ebpf.VariableSpec `ebpf:"policy"`
@@ -744,8 +756,10 @@ type CVariables struct {
 	AddressBounds4 *ebpf.Variable `ebpf:"address_bounds4"`
 	AddressBounds6 *ebpf.Variable `ebpf:"address_bounds6"`
 	Askers         *ebpf.Variable `ebpf:"askers"`
+	BanHorizons    *ebpf.Variable `ebpf:"ban_horizons"`
 	Column0        *ebpf.Variable `ebpf:"column0"`
 	Exports        *ebpf.Variable `ebpf:"exports"`
+	FlowHorizons   *ebpf.Variable `ebpf:"flow_horizons"`
 	Flows          *ebpf.Variable `ebpf:"flows"`
 	Pacers         *ebpf.Variable `ebpf:"pacers"`
 	Policy         *ebpf.Variable `ebpf:"policy"`
