@@ -9,6 +9,7 @@
 #include <linux/tcp.h>
 
 #define MAX_VLAN_TAGS	      4
+#define PLAIN_VLAN_TAGS	      2
 #define MAX_EXTENSION_HEADERS 8
 #define MAX_HEADER_BYTES      2048 // all that anybody has reason to send
 
@@ -148,7 +149,7 @@ static __always_inline __be16 parse_ethernet(struct cursor *c, struct packet *p)
 
 	__be16 ethertype = eth->h_proto;
 
-	for (int i = 0; i < (c->plain ? 1 : MAX_VLAN_TAGS) && unlikely(is_vlan(ethertype)); i++) {
+	for (int i = 0; i < (c->plain ? PLAIN_VLAN_TAGS : MAX_VLAN_TAGS) && unlikely(is_vlan(ethertype)); i++) {
 		const struct vlan_tag *tag = c->at;
 
 		if ((void *)(tag + 1) > c->end)

@@ -125,11 +125,11 @@ int xdplimit_xdp(struct xdp_md *ctx)
 }
 
 // Returns the ethertype, and leaves the cursor at the IP header.
-static __always_inline __be16 skb_start(struct __sk_buff *skb, struct packet *p, struct cursor *c)
+static __always_inline __be16 skb_start(struct __sk_buff *skb, struct packet *p, struct cursor *c, bool plain)
 {
 	const void *start = (void *)(long)skb->data;
 
-	*c = (struct cursor){ start, start, (void *)(long)skb->data_end };
+	*c = (struct cursor){ start, start, (void *)(long)skb->data_end, .plain = plain };
 	*p = (struct packet){ .bytes = skb->len, .segments = 1 };
 	return CONSTANT(raw_ip) ? skb->protocol : parse_ethernet(c, p);
 }
@@ -138,14 +138,14 @@ __global int parse_incoming(struct __sk_buff *skb, struct packet *p)
 {
 	struct cursor c;
 
-	return p ? parse_inbound(&c, skb_start(skb, p, &c), p) : PARSED_MALFORMED;
+	return p ? parse_inbound(&c, skb_start(skb, p, &c, false), p) : PARSED_MALFORMED;
 }
 
 __global int parse_outgoing(struct __sk_buff *skb, struct packet *p)
 {
 	struct cursor c;
 
-	return p ? parse_ip(&c, skb_start(skb, p, &c), p, OUTGOING) : PARSED_MALFORMED;
+	return p ? parse_ip(&c, skb_start(skb, p, &c, false), p, OUTGOING) : PARSED_MALFORMED;
 }
 
 // Pulling copies the packet, so it is only for headers that turn out not to be at hand.
@@ -205,9 +205,12 @@ __global int skb_report(struct __sk_buff *skb, const struct packet *p)
 SEC("tc")
 int xdplimit_in(struct __sk_buff *skb)
 {
-	struct packet p = {};
-	enum parsed parsed = parse_incoming(skb, &p);
+	struct packet p;
+	struct cursor c;
+	enum parsed parsed = parse_ip(&c, skb_start(skb, &p, &c, true), &p, INCOMING);
 
+	if (unlikely(parsed != PARSED_IP))
+		parsed = parse_incoming(skb, &p);
 	if ((parsed == PARSED_MALFORMED || is_icmp_error(&p)) && pull_headers(skb))
 		parsed = parse_incoming(skb, &p);
 	count_segments(skb, &p);
@@ -236,9 +239,12 @@ static __always_inline bool is_from_connected_socket(const struct __sk_buff *skb
 SEC("tc")
 int xdplimit_out(struct __sk_buff *skb)
 {
-	struct packet p = {};
-	enum parsed parsed = parse_outgoing(skb, &p);
+	struct packet p;
+	struct cursor c;
+	enum parsed parsed = parse_ip(&c, skb_start(skb, &p, &c, true), &p, OUTGOING);
 
+	if (unlikely(parsed != PARSED_IP))
+		parsed = parse_outgoing(skb, &p);
 	if (parsed == PARSED_MALFORMED && pull_headers(skb))
 		parsed = parse_outgoing(skb, &p);
 	if (parsed != PARSED_IP || p.fragment == FRAGMENT_LATER)

@@ -21,7 +21,8 @@ func TestRenamedRuleKeepsItsUDPFlows(t *testing.T) {
 }
 
 func TestHostWideBanOutlivesItsRulesName(t *testing.T) {
-	const rule = "rules:\n- {name: ssh, match: {ports: 22}, limits: [{connections: 1/min}], ban: {after: 3, scope: host}}\n"
+	const rule = "rules:\n- {name: ssh, match: {ports: 22}, limits: [{connections: 1/min}],\n" +
+		"   ban: {after: 3, scope: host}}\n"
 	r := newRig(t, rule)
 	source := ipv4.client()
 	r.passes(5, synTo(22, source))
