@@ -81,7 +81,7 @@ func TestSignalIsLostAndFound(t *testing.T) {
 	l.awaitState(client.Idle)
 	l.admits(20, alice, web, 25)
 	shown += l.Run("status") + l.Run("status", "--json") + l.metrics() + l.Run("check")
-	l.holds(shown, "no reading of load at http://127.0.0.1:9090/#", "is at its configured rates: the server took too long",
+	l.holds(shown, "no reading of load at http://127.0.0.1:9090/#", "is not throttled: the server took too long",
 		`xdplimit_limit_adjustments_total{reason="idle",rule="port80"}`, `xdplimit_adaptive_signals_unread{rule="port80"} 1`)
 
 	knob.set("0.5")

@@ -161,7 +161,7 @@ func (r *steeredRule) describeLoss(signal int) string {
 	outcome := "goes by its other signals"
 	switch {
 	case r.regulator.state == client.Idle:
-		outcome = "is at its configured rates"
+		outcome = "is not throttled"
 	case r.regulator.missed[signal] <= holdFor:
 		outcome = "holds its rates for now"
 	}
