@@ -97,6 +97,11 @@ var sharedMachines = map[string]*machine{}
 // one machine, a week apart, when all that the last one left has expired.
 func sharedRig(t *testing.T, text string) rig {
 	t.Helper()
+	// The datapath's expiries reach 18 years, which a run with -count would pass.
+	if old := sharedMachines[text]; old != nil && old.now > 10*365*day {
+		rig{old, t}.close()
+		delete(sharedMachines, text)
+	}
 	if sharedMachines[text] == nil {
 		sharedMachines[text] = startRig(t, text).machine
 	}
