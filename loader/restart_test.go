@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/xdplimit/xdplimit/internal/wake"
 	"github.com/xdplimit/xdplimit/maps"
 )
 
@@ -27,7 +28,7 @@ func (w *wire) flood() (expectNoLeak func()) {
 	var err error
 	sender.Go(func() {
 		deadline := time.Now().Add(4 * patience)
-		for ; err == nil && time.Now().Before(deadline) && pause(50*time.Microsecond, done); sent++ {
+		for ; err == nil && time.Now().Before(deadline) && wake.Pause(50*time.Microsecond, done); sent++ {
 			err = errors.Join(w.send(), w.send(), w.send())
 		}
 	})

@@ -7,6 +7,8 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/xdplimit/xdplimit/internal/wake"
 )
 
 const (
@@ -36,8 +38,8 @@ func watch(needsAttention func() bool) (*watcher, error) {
 	running.Go(func() {
 		for {
 			_, _, err := socket.Receive()
-			signal(events)
-			if err != nil && !pause(signalSpacing, done) {
+			wake.Signal(events)
+			if err != nil && !wake.Pause(signalSpacing, done) {
 				return
 			}
 		}
@@ -64,24 +66,7 @@ func (w *watcher) relay(events, done <-chan struct{}, needsAttention func() bool
 				continue
 			}
 		}
-		signal(w.changes)
-		pause(signalSpacing, done)
-	}
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
-// pause waits for d, and returns false if done ends the wait.
-func pause(d time.Duration, done <-chan struct{}) bool {
-	select {
-	case <-done:
-		return false
-	case <-time.After(d):
-		return true
+		wake.Signal(w.changes)
+		wake.Pause(signalSpacing, done)
 	}
 }

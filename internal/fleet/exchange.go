@@ -3,6 +3,8 @@ package fleet
 import (
 	"maps"
 	"time"
+
+	"github.com/xdplimit/xdplimit/internal/wake"
 )
 
 // setClock takes a reading of the server's clock. The first one dates the drafts.
@@ -20,7 +22,7 @@ func (r *Replica) setClock(server, asked, answered time.Time) {
 		}
 	}
 	if first || r.stepped() {
-		signal(r.changed)
+		wake.Signal(r.changed)
 	}
 }
 
@@ -56,7 +58,7 @@ func (r *Replica) merge(theirs []record) {
 		}
 		if next != have {
 			r.records[id], r.unsaved[id], r.unapplied[id] = next, struct{}{}, struct{}{}
-			signal(r.changed)
+			wake.Signal(r.changed)
 		}
 		if next.Version.Equal(their.Version) && next.Keep.Equal(their.Keep) {
 			delete(r.unsent, id)
@@ -89,7 +91,7 @@ func (r *Replica) resend() {
 	defer r.unlock()
 	maps.Copy(r.unsent, r.unechoed)
 	r.unechoed = idSet{}
-	signal(r.sendable)
+	wake.Signal(r.sendable)
 }
 
 // tidy forgets the records that no node needs any more.

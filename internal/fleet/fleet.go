@@ -87,22 +87,5 @@ func (n *Node) run(ctx context.Context, script *redis.Script, keys, args []strin
 	return script.Run(ctx, n.redis, keys, args)
 }
 
-// pause waits for a time, and reports whether the node is still to run.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
-}
-
 // retryDelay is random, so that a fleet does not return all at once.
 func retryDelay() time.Duration { return 250*time.Millisecond + rand.N(500*time.Millisecond) }
-
-// signal wakes whoever waits on a channel with room for one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/xdplimit/xdplimit/internal/wake"
 )
 
 const (
@@ -32,7 +34,7 @@ func (n *Node) follow(ctx context.Context) {
 		err := f.step(ctx, !wasOpen)
 		n.breaker.report(ctx, following, err)
 		if err != nil {
-			pause(ctx, retryDelay())
+			wake.Pause(retryDelay(), ctx.Done())
 		} else if wasOpen {
 			n.resend()
 		}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strconv"
 	"time"
+
+	"github.com/xdplimit/xdplimit/internal/wake"
 )
 
 const (
@@ -35,7 +37,7 @@ func (n *Node) offer(ctx context.Context) {
 		refused, err := n.offerUnsent(ctx)
 		n.refused.Store(stillRefused + int64(refused))
 		n.breaker.report(ctx, offering, err)
-		if err != nil && pause(ctx, retryDelay()) {
+		if err != nil && wake.Pause(retryDelay(), ctx.Done()) {
 			n.resend()
 		}
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/xdplimit/xdplimit/internal/bans"
 	"github.com/xdplimit/xdplimit/internal/store"
+	"github.com/xdplimit/xdplimit/internal/wake"
 )
 
 // Store is what a node needs of *store.Store.
@@ -111,7 +112,7 @@ func (r *Replica) Lift(pick func(store.FleetBan) bool) (lifted int, err error) {
 		}
 		r.propose(record{FleetBanID: id, Lifted: true, Start: now}, offset)
 		r.unapplied[id] = struct{}{} // in case the caller has dated it otherwise, and left it in force
-		signal(r.changed)
+		wake.Signal(r.changed)
 	}
 	return lifted, r.save()
 }
@@ -149,7 +150,7 @@ func (r *Replica) propose(draft record, offset time.Duration) {
 func (r *Replica) send(id recordID) {
 	delete(r.unechoed, id)
 	r.unsent[id] = struct{}{}
-	signal(r.sendable)
+	wake.Signal(r.sendable)
 }
 
 // save writes what the store lacks. What fails is tried again by the next call.
@@ -211,7 +212,7 @@ func (r *Replica) ReapplyAll() {
 	r.mu.Lock()
 	defer r.unlock()
 	r.markAllUnapplied()
-	signal(r.changed)
+	wake.Signal(r.changed)
 }
 
 func (r *Replica) markAllUnapplied() {

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/xdplimit/xdplimit/internal/wake"
 	"github.com/xdplimit/xdplimit/maps"
 	"github.com/xdplimit/xdplimit/policy"
 )
@@ -45,7 +46,7 @@ type hold struct{ renew, until time.Time }
 
 func (n *Node) settle(ctx context.Context) {
 	s := settler{Node: n, taken: time.Now(), holds: map[account]hold{}}
-	for pause(ctx, time.Until(s.taken.Add(s.interval()))) {
+	for wake.Pause(time.Until(s.taken.Add(s.interval())), ctx.Done()) {
 		n.breaker.report(ctx, settling, s.round(ctx))
 	}
 }

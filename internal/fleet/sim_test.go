@@ -12,6 +12,7 @@ import (
 
 	"github.com/xdplimit/xdplimit/internal/store"
 	"github.com/xdplimit/xdplimit/internal/testredis"
+	"github.com/xdplimit/xdplimit/internal/wake"
 	"github.com/xdplimit/xdplimit/maps"
 	"github.com/xdplimit/xdplimit/policy"
 )
@@ -165,7 +166,7 @@ func (s *sim) ban(length time.Duration, ids ...recordID) {
 	}
 	must(s.tb, s.Publish(made))
 	s.Reapply(made)
-	signal(s.changed)
+	wake.Signal(s.changed)
 }
 
 func (s *sim) unban(id recordID) {
