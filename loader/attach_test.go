@@ -247,12 +247,12 @@ func TestIngressQdiscNeverGetsTheEgressProgram(t *testing.T) {
 	loader := l.start(TC, progs, "eth0")
 	expectWords(t, l.statusOf(loader, "eth0").EgressGap, "`ingress` qdisc", "clsact")
 	l.wireTo("eth0").expectCharges(progs, 1)
-	if status := loader.Status(); !status.EgressBlind() || !status.Enforcing() || progs.count(t, maps.Egress) != 0 {
+	if status := loader.Status(); !status.Enforcing() || progs.count(t, maps.Egress) != 0 {
 		t.Errorf("status %+v; the egress program saw %d arrivals", status, progs.count(t, maps.Egress))
 	}
 
 	must(t, netlink.QdiscDel(qdisc))
-	l.follow(loader, "the cure takes effect", func(s Status) bool { return !s.EgressBlind() })
+	l.follow(loader, "the cure takes effect", seesAllExits)
 }
 
 func TestNothingPilesUp(t *testing.T) {

@@ -263,14 +263,14 @@ func TestUnwatchedExits(t *testing.T) {
 	progs := programs(t)
 	loader := l.start(Auto, progs)
 	exits := []string{"gateway", "table", "hop1", "hop2", "br0"}
-	if status := loader.Status(); !slices.Equal(status.UnwatchedExits, exits) || !status.EgressBlind() {
+	if status := loader.Status(); !slices.Equal(status.UnwatchedExits, exits) {
 		t.Errorf("status %+v, want exits %v", status, exits)
 	}
 
 	// All that the bridge sends leaves by its port.
 	must(t, loader.Apply(Selection{Egress: []string{"gateway", "table", "hop?", "port"}}, progs))
 	status := loader.Status()
-	if status.EgressBlind() || !filtering("eth0")(status) || !l.statusOf(loader, "table").EgressOnly {
+	if !seesAllExits(status) || !filtering("eth0")(status) || !l.statusOf(loader, "table").EgressOnly {
 		t.Errorf("status %+v", status)
 	}
 	l.wire("table", peerOf("table"), 0).expectCharges(progs, 0)
@@ -278,4 +278,9 @@ func TestUnwatchedExits(t *testing.T) {
 	if got := progs.count(t, maps.Egress); got != 1 {
 		t.Errorf("the egress program saw %d probes, want 1", got)
 	}
+}
+
+func seesAllExits(s Status) bool {
+	return len(s.UnwatchedExits) == 0 &&
+		!slices.ContainsFunc(s.Interfaces, func(i InterfaceStatus) bool { return i.EgressGap != "" })
 }

@@ -45,12 +45,6 @@ type InterfaceStatus struct {
 // Enforcing reports whether all traffic that should be filtered is.
 func (s Status) Enforcing() bool { return len(s.Gaps) == 0 }
 
-// EgressBlind reports whether the host's packets may leave unseen, so that their replies look new.
-func (s Status) EgressBlind() bool {
-	return len(s.UnwatchedExits) > 0 ||
-		slices.ContainsFunc(s.Interfaces, func(i InterfaceStatus) bool { return i.EgressGap != "" })
-}
-
 func (c *change) describe() Status {
 	status := Status{
 		Interfaces:     []InterfaceStatus{},

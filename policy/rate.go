@@ -7,14 +7,8 @@ import (
 	"unicode"
 )
 
-// ParseRate reads a rate such as 5/s, 0.5/s or 17/30s, and for Bytes also 10MB/s or 100Mbit/s. A whole count stays
-// as written: 60/min is 60 in one minute.
-func ParseRate(text string, counts Counted) (Rate, error) {
-	rate, _, err := parseRate(text, counts)
-	return rate, err
-}
-
-// parseRate also returns the count as written, which may be a fraction.
+// parseRate reads a rate such as 5/s, 0.5/s or 17/30s, and for Bytes also 10MB/s or 100Mbit/s. A whole count stays
+// as written: 60/min is 60 in one minute. It also returns the count as written, which may be a fraction.
 func parseRate(text string, counts Counted) (Rate, *big.Rat, error) {
 	amount, span, ok := strings.Cut(text, "/")
 	if !ok || urlPattern.MatchString(text) {
@@ -58,7 +52,7 @@ func (c Counted) exampleRates() string {
 	return "5/s, 30/min or 17/30s"
 }
 
-// Format returns the rate as a policy would write it for that counted thing. ParseRate reads it back exactly.
+// Format returns the rate as a policy would write it for that counted thing. It reads back exactly.
 func (r Rate) Format(counts Counted) string {
 	period := FormatDuration(r.Period)
 	if unit := strings.TrimPrefix(period, "1"); timeUnits[unit] != 0 {

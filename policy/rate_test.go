@@ -32,7 +32,8 @@ func TestParseRate(t *testing.T) {
 		},
 	} {
 		for text, want := range cases {
-			equal(t, must(ParseRate(text, counts)), want)
+			got, _, err := parseRate(text, counts)
+			equal(t, must(got, err), want)
 		}
 	}
 	for counts, cases := range map[Counted]map[string]string{
@@ -44,7 +45,7 @@ func TestParseRate(t *testing.T) {
 		Bytes: {"10Mb/s": "write MB or Mbit", "10M/s": "no size", "10Mbps": "100Mbit/s", "1.1TB/s": "write 1TB/s or less"},
 	} {
 		for text, words := range cases {
-			_, err := ParseRate(text, counts)
+			_, _, err := parseRate(text, counts)
 			wantFault(t, err, 0, words)
 		}
 	}
@@ -81,7 +82,7 @@ func TestRatesAreExact(t *testing.T) {
 		if want := max((num+denom-1)/denom, onePacket); limit.Burst != uint64(want) {
 			t.Errorf("%s has a burst of %d, want %d", text, limit.Burst, want)
 		}
-		if again, err := ParseRate(limit.Rate.Format(counts), counts); again != limit.Rate {
+		if again, _, err := parseRate(limit.Rate.Format(counts), counts); again != limit.Rate {
 			t.Errorf("%s comes back as %v, %v", text, again, err)
 		}
 	})
