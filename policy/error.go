@@ -10,6 +10,15 @@ import (
 	"github.com/agnivade/levenshtein"
 )
 
+// Place is a line of a policy file.
+type Place struct {
+	File string
+	Line int // from 1
+}
+
+// String returns "file:line".
+func (p Place) String() string { return fmt.Sprintf("%s:%d", p.File, p.Line) }
+
 // Error is a fault in what the operator wrote. It is safe to print: it holds no part of a URL.
 type Error struct {
 	File  string // the policy file or the flag; empty for a value parsed on its own
@@ -29,7 +38,7 @@ func (e *Error) Error() string {
 	case e.Line == 0:
 		return e.File + ": " + text
 	}
-	return fmt.Sprintf("%s:%d: %s", e.File, e.Line, text)
+	return Place{e.File, e.Line}.String() + ": " + text
 }
 
 // Unwrap returns the reason that the file could not be read, if that is the fault.

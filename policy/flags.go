@@ -16,7 +16,7 @@ type Flags struct {
 // FromFlags returns a policy of one rule, "default", on new connections per source. Every error is an *Error whose
 // File is the flag at fault.
 func FromFlags(f Flags) (*Policy, error) {
-	b := newBuilder("")
+	b := newBuilder("", "")
 	p, rule := b.policy, newRule()
 	rule.Name = "default"
 	if f.Observe {

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"maps"
@@ -128,6 +129,7 @@ func (b *builder) readSource(n *node) (Source, error) {
 	case s.URL != nil && s.Refresh == 0:
 		s.Refresh = defaultRefresh
 	}
+	s.Place = Place{b.file, cmp.Or(n.get("file"), n.get("url")).line}
 	return s, nil
 }
 

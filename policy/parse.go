@@ -53,7 +53,7 @@ func Parse(path string, text []byte) (*Policy, error) {
 	if err != nil {
 		return nil, inFile(path, err)
 	}
-	b := newBuilder(dir)
+	b := newBuilder(path, dir)
 	if err := b.read(root); err != nil {
 		return nil, inFile(path, err)
 	}
@@ -63,14 +63,17 @@ func Parse(path string, text []byte) (*Policy, error) {
 // builder holds a policy while it is being read.
 type builder struct {
 	policy    *Policy
+	file      string
 	dir       string // what paths are relative to
 	groups    map[string]*AddressList
 	ruleLines []int
 }
 
-func newBuilder(dir string) *builder {
+func newBuilder(file, dir string) *builder {
 	capacity := Capacity{Sources: defaultCapacity, Flows: defaultCapacity, Bans: defaultCapacity}
-	return &builder{policy: &Policy{Mode: Enforce, Capacity: capacity}, dir: dir, groups: map[string]*AddressList{}}
+	return &builder{
+		policy: &Policy{Mode: Enforce, Capacity: capacity}, file: file, dir: dir, groups: map[string]*AddressList{},
+	}
 }
 
 func (b *builder) read(root *node) error {

@@ -45,12 +45,16 @@ func fullPolicy() string { return string(must(os.ReadFile("testdata/full.yaml"))
 func ranges(text string) []netipx.IPRange { return []netipx.IPRange{netipx.MustParseIPRange(text)} }
 
 func TestEveryKey(t *testing.T) {
-	allow := &AddressList{"allow", ranges("192.0.2.10-192.0.2.10"), []Source{{File: "/etc/xdplimit/office.txt"}}}
-	block := &AddressList{"block", ranges("203.0.113.0-203.0.113.255"), []Source{
-		{URL: must(url.Parse("https://lists.example/drop.txt")), Refresh: time.Hour},
-		{URL: must(url.Parse("http://lists.example/bogons.txt")), Refresh: 10 * time.Minute, Private: true},
+	allow := &AddressList{"allow", ranges("192.0.2.10-192.0.2.10"), []Source{
+		{File: "/etc/xdplimit/office.txt", Place: Place{testPath, 7}},
 	}}
-	partners := &AddressList{"groups.partners", ranges("198.51.100.1-198.51.100.9"), []Source{{File: "/srv/partners.txt"}}}
+	block := &AddressList{"block", ranges("203.0.113.0-203.0.113.255"), []Source{
+		{URL: must(url.Parse("https://lists.example/drop.txt")), Refresh: time.Hour, Place: Place{testPath, 10}},
+		{"", must(url.Parse("http://lists.example/bogons.txt")), 10 * time.Minute, true, Place{testPath, 11}},
+	}}
+	partners := &AddressList{"groups.partners", ranges("198.51.100.1-198.51.100.9"), []Source{
+		{File: "/srv/partners.txt", Place: Place{testPath, 13}},
+	}}
 	from := &AddressList{"rules.partners.from", ranges("2001:db8::-2001:db8:ffff:ffff:ffff:ffff:ffff:ffff"), nil}
 	to := &AddressList{"rules.dns.to", ranges("192.0.2.53-192.0.2.53"), nil}
 	source, none := PrefixLengths{32, 64}, PrefixLengths{}
@@ -117,7 +121,15 @@ func TestFileAsPeopleSaveIt(t *testing.T) {
 		"no final newline": strings.TrimSpace(clean),
 		"document markers": "%YAML 1.2\n---\n---\n" + clean + "...\n---\n# end\n",
 	} {
-		t.Run(name, func(t *testing.T) { equal(t, parse(t, saved), parse(t, clean)) })
+		t.Run(name, func(t *testing.T) {
+			want, linesAbove := parse(t, clean), map[string]int{"Latin-1 comment": 1, "document markers": 3}[name]
+			for _, list := range want.Lists {
+				for i := range list.Sources {
+					list.Sources[i].Place.Line += linesAbove
+				}
+			}
+			equal(t, parse(t, saved), want)
+		})
 	}
 }
 

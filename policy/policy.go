@@ -59,6 +59,7 @@ type Source struct {
 	URL     *url.URL      // may hold credentials
 	Refresh time.Duration // of a URL
 	Private bool          // entries may cover whole private ranges
+	Place   Place         // where the policy names it
 }
 
 // Rule says what happens to the packets that it matches.

@@ -25,6 +25,8 @@ func TestReload(t *testing.T) {
 
 	l.WritePolicy(onServer + "block: [192.0.2.300]\n")
 	l.fails(exitUsage, "policy.yaml:2 192.0.2.300", "reload")
+	l.WritePolicy(onServer + "block:\n- 192.0.2.3\n- file: missing.txt\n")
+	l.fails(exitUsage, "policy.yaml:4: missing.txt", "reload")
 	l.WritePolicy("interfaces: eth9\n")
 	l.fails(exitFailed, "eth9", "reload")
 	l.isRefused(alice)
@@ -32,7 +34,7 @@ func TestReload(t *testing.T) {
 
 	l.WritePolicy(twoByPolicy + "block: " + bob.String())
 	must(t, agent.Signal(syscall.SIGHUP))
-	l.Await("the reload", func() bool { return l.Status().Reloads == client.Reloads{Succeeded: 1, Failed: 2} })
+	l.Await("the reload", func() bool { return l.Status().Reloads == client.Reloads{Succeeded: 1, Failed: 3} })
 	l.isRefused(alice)
 	l.isRefused(bob)
 }

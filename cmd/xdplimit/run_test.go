@@ -44,7 +44,7 @@ func (l *lab) failsToStart(after func()) {
 	after()
 
 	l.WritePolicy(onServer + "block: {file: missing.txt}\n")
-	l.fails(exitUsage, "missing.txt", "run")
+	l.fails(exitUsage, "policy.yaml:2: missing.txt", "run")
 	after()
 
 	must(l.t, os.WriteFile(filepath.Join(l.StateDir(), store.FileName), []byte("not a store"), 0o600))

@@ -49,8 +49,8 @@ func New(stateDir string, log *slog.Logger) *Feeds {
 // Resolve reads p's files, and takes the last good copy of each URL. It never uses the network, writes
 // nothing, and changes nothing that is in force.
 //
-// A file that is unreadable, or has a line that is not understood, is an error. A URL that has no copy
-// yet is not: it counts as empty, and its SourceStatus says so.
+// A file that is unreadable, or has a line that is not understood, is an error, which starts with the policy's
+// line that names the file. A URL that has no copy yet is not: it counts as empty, and its SourceStatus says so.
 func (f *Feeds) Resolve(p *policy.Policy) (*Snapshot, error) {
 	f.mu.Lock()
 	earlier := []*Snapshot{f.inForce, f.latest}
@@ -67,7 +67,7 @@ func (f *Feeds) Resolve(p *policy.Policy) (*Snapshot, error) {
 			} else {
 				var err error
 				if src.file, err = readFile(spec.File, s, earlier); err != nil {
-					return nil, fmt.Errorf("read the list %s: %w", list.Name, err)
+					return nil, fmt.Errorf("%s: read the list %s: %w", spec.Place, list.Name, err)
 				}
 			}
 			s.lists[len(s.lists)-1].add(src, spec.String())
