@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"syscall"
 	"testing"
@@ -76,6 +77,39 @@ func TestObserveModeDropsNothingAndLeavesNothingToEnforce(t *testing.T) {
 		l.connects(flooder, webPort)
 		l.isDropped(flooder, webPort)
 		l.isDropped(blocked, webPort)
+	})
+}
+
+func TestAnAutomaticBanOutlastsAColdStartInObserveMode(t *testing.T) {
+	inEachFamily(t, func(l *lab, family netlab.Family) {
+		flooder, observed := family.Clients[0], family.Clients[1]
+		l.policy(webBansAfterFive)
+		l.Start()
+		forger := l.newForger()
+		flood := func(source netip.Addr) client.Ban {
+			for port := range uint16(20) {
+				must(l.t, forger.syn(at(source, 2000+port)))
+			}
+			l.Await("the ban", func() bool { return len(report[[]client.Ban](l, "bans")) == 1 })
+			return report[[]client.Ban](l, "bans")[0]
+		}
+		earned := flood(flooder)
+		l.Run("detach")
+
+		l.policy("mode: observe\n%s", webBansAfterFive)
+		l.Start().Stop(syscall.SIGTERM) // which saves
+		l.Start()
+		l.connects(flooder, webPort)
+		flood(observed)
+
+		l.policy(webBansAfterFive)
+		l.Run("reload")
+		l.isDropped(flooder, webPort)
+		l.connects(observed, webPort)
+		bans := report[[]client.Ban](l, "bans")
+		if len(bans) != 1 || bans[0].Address != earned.Address || bans[0].Expires.Sub(*earned.Expires).Abs() > 2*time.Second {
+			l.t.Errorf("the bans are %+v, want %+v", bans, earned)
+		}
 	})
 }
 

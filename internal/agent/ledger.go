@@ -50,3 +50,17 @@ func (a *Agent) keepLedger() {
 	}
 	a.ledgerTries++
 }
+
+// keepingAutoBans makes a change that may bring another policy. The automatic bans which that cannot hold are stored
+// first, and it gets the stored ones which it can.
+func (a *Agent) keepingAutoBans(change func() error) error {
+	if a.ledger == nil {
+		return change()
+	}
+	saveErr := a.ledger.SaveAutoBans()
+	if err := change(); err != nil {
+		return err
+	}
+	a.note(concernUpkeep, errors.Join(saveErr, a.ledger.FollowPolicy()))
+	return nil
+}

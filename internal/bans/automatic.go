@@ -1,6 +1,7 @@
 package bans
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -16,6 +17,9 @@ const saveInterval = 5 * time.Second
 // keeping the agent busy.
 const savePause = 400 * time.Microsecond
 
+// endSlack is how far the kernel's coarse clock may put a ban's end from the stored one.
+const endSlack = 2 * clockSlack
+
 type autoKey struct {
 	source netip.Prefix
 	rule   string
@@ -25,42 +29,68 @@ type savedAutoBan struct {
 	store.AutoBan
 	// keepUntil is set, on the running clock, when a start or a step of the clock leapt over the ban's end.
 	keepUntil time.Duration
+	dormant   bool // the kernel did not hold it at the last save
+	unwritten bool // the store has an older record
 }
 
-// SaveAutoBans stores the kernel's automatic bans, other than observed ones. Tick does so too; call it before exiting.
+// stands reports whether the ban has neither ended nor been lifted.
+func (s savedAutoBan) stands(now time.Time) bool { return s.Lifted.IsZero() && s.End.After(now) }
+
+// SaveAutoBans stores the kernel's automatic bans, other than observed ones. Tick does so too; call it before exiting,
+// and before a change of policy.
 func (l *Ledger) SaveAutoBans() error { return l.saveAutoBans(l.begin()) }
 
+// saveAutoBans deletes a record only once it has ended or has a successor. That the kernel lacks a ban does not end
+// it, so the kernel is offered it again.
 func (l *Ledger) saveAutoBans(now instant) error {
 	if l.stale {
-		return nil // the kernel may lack bans that are still to be restored
+		return nil // the kernel's ends may be wrong
 	}
 	var change store.Change
-	enforced := l.enforcedAutoBans(now.wall)
-	for key, ban := range enforced {
-		if saved, ok := l.autoBans[key]; !ok || !sameAutoBan(saved.AutoBan, ban) {
+	held := l.heldAutoBans(now.wall)
+	for key, ban := range held.bans {
+		saved, ok := l.autoBans[key]
+		if !ok || saved.unwritten || !saved.Lifted.IsZero() || !sameAutoBan(saved.AutoBan, ban) {
 			change.Put.AutoBans = append(change.Put.AutoBans, ban)
 		}
 	}
+	var dormant []store.AutoBan
 	for key, saved := range l.autoBans {
-		if _, ok := enforced[key]; !ok && now.running >= saved.keepUntil {
+		_, isHeld := held.bans[key]
+		saved.dormant = !isHeld
+		l.autoBans[key] = saved
+		switch ended := !saved.End.After(now.wall); {
+		case isHeld:
+		case ended && now.running >= saved.keepUntil, saved.stands(now.wall) && held.succeed(saved.AutoBan):
 			change.Delete.AutoBans = append(change.Delete.AutoBans, saved.AutoBan)
+		case saved.unwritten:
+			change.Put.AutoBans = append(change.Put.AutoBans, saved.AutoBan)
+		case saved.stands(now.wall.Add(endSlack)):
+			dormant = append(dormant, saved.AutoBan)
 		}
 	}
-	if err := l.store.Write(change); err != nil {
-		return fmt.Errorf("save the automatic bans: %w", err)
+	err := l.store.Write(change)
+	if err == nil {
+		l.noteAutoBans(change)
+	} else {
+		err = fmt.Errorf("save the automatic bans: %w", err)
 	}
+	return errors.Join(err, l.place(dormant, now))
+}
+
+// noteAutoBans mirrors a change that the store has taken.
+func (l *Ledger) noteAutoBans(change store.Change) {
 	for _, ban := range change.Delete.AutoBans {
 		delete(l.autoBans, autoKey{ban.Source, ban.Rule})
 	}
 	for _, ban := range change.Put.AutoBans {
 		l.autoBans[autoKey{ban.Source, ban.Rule}] = savedAutoBan{AutoBan: ban}
 	}
-	return nil
 }
 
-// sameAutoBan allows for the kernel's coarse clock, so that a ban is written once and its end does not creep.
+// sameAutoBan allows for endSlack, so that a ban is written once and its end does not creep.
 func sameAutoBan(a, b store.AutoBan) bool {
-	return a.Level == b.Level && a.Scope == b.Scope && a.End.Sub(b.End).Abs() <= 2*clockSlack
+	return a.Level == b.Level && a.Scope == b.Scope && a.End.Sub(b.End).Abs() <= endSlack
 }
 
 func dated(ban maps.AutoBan, now time.Time) store.AutoBan {
@@ -79,46 +109,4 @@ func (l *Ledger) enforcedAutoBans(now time.Time) map[autoKey]store.AutoBan {
 		}
 	}
 	return enforced
-}
-
-// restoreAutoBans gives the kernel each automatic ban with the time that the wall clock leaves it.
-func (l *Ledger) restoreAutoBans(now instant) error {
-	// The kernel's own bans are dated by the wall clock as it stood before the step.
-	enforced := l.enforcedAutoBans(l.origin.Add(now.running))
-	var restore []maps.AutoBan
-	add := func(ban store.AutoBan) {
-		restore = append(restore, maps.AutoBan{
-			Source: ban.Source, Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level,
-			Age: max(0, now.wall.Sub(ban.Start)), Remaining: max(0, ban.End.Sub(now.wall)),
-		})
-	}
-	for key, saved := range l.autoBans {
-		if _, ok := enforced[key]; ok {
-			continue
-		}
-		if saved.End.After(now.wall) {
-			add(saved.AutoBan)
-			saved.keepUntil = 0
-		} else {
-			saved.keepUntil = now.running + retention
-		}
-		l.autoBans[key] = saved
-	}
-	for key, ban := range enforced {
-		if !l.origin.Equal(now.origin()) {
-			add(ban)
-		}
-		if saved, ok := l.autoBans[key]; ok && !ban.End.After(now.wall) {
-			saved.keepUntil = now.running + retention
-			l.autoBans[key] = saved
-		}
-	}
-	err := l.kernel.RestoreAutoBans(restore)
-	if len(restore) > 0 {
-		l.redated = l.clock.Running()
-	}
-	if err != nil {
-		return fmt.Errorf("restore %d automatic bans: %w", len(restore), err)
-	}
-	return nil
 }

@@ -56,8 +56,12 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now instant) (adopted [
 	var forget []netip.Prefix
 	var restore []maps.AutoBan
 	for _, r := range records {
-		have, held := enforced[autoKey{r.Prefix, r.Owner}]
+		key := autoKey{r.Prefix, r.Owner}
+		have, held := enforced[key]
 		same := held && have.End.Sub(r.End).Abs() < SameMoment
+		if saved := l.autoBans[key]; !held && saved.stands(now.wall) {
+			have, held = saved.AutoBan, true
+		}
 		older := held && (l.isRedated(have, now) || have.Start.Sub(r.Start) <= SameMoment) // and so not earned anew
 		switch {
 		case r.Lifted:
@@ -66,16 +70,19 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now instant) (adopted [
 			}
 		case !same && (older || r.End.After(now.wall)):
 			adopted = append(adopted, r)
-			restore = append(restore, maps.AutoBan{
-				Source: r.Prefix, Rule: r.Owner, Level: r.Level,
-				Age: max(0, now.wall.Sub(r.Start)), Remaining: max(0, r.End.Sub(now.wall)),
-			})
+			ban := store.AutoBan{Source: r.Prefix, Rule: r.Owner, Level: r.Level, Start: r.Start, End: r.End}
+			restore = append(restore, undated(ban, now.wall))
+			if saved, ok := l.autoBans[key]; ok {
+				ban.Scope = saved.Scope
+				l.autoBans[key] = savedAutoBan{AutoBan: ban, unwritten: true}
+			}
 		}
 	}
 	if len(forget) > 0 {
 		if err := l.kernel.Forget(forget...); err != nil {
 			return nil, fmt.Errorf("lift %d automatic bans: %w", len(forget), err)
 		}
+		l.markLifted(newCover(distinct(forget)), now.wall)
 	}
 	if err := l.kernel.RestoreAutoBans(restore); err != nil {
 		return nil, fmt.Errorf("place %d automatic bans: %w", len(restore), err)
@@ -83,8 +90,18 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now instant) (adopted [
 	return adopted, nil
 }
 
-// isRedated reports whether a ban was there at the last reboot or step of the clock. Its start then came from a wall
-// clock that may have been wrong, and says nothing of whether it came before or after what another node did.
+// markLifted keeps the stored bans of forgotten sources from being restored. The next save writes that down.
+func (l *Ledger) markLifted(forgotten cover, now time.Time) {
+	for key, saved := range l.autoBans {
+		if saved.Lifted.IsZero() && forgotten.overlaps(saved.Source) {
+			saved.Lifted, saved.unwritten = now, true
+			l.autoBans[key] = saved
+		}
+	}
+}
+
+// isRedated reports whether a ban was there when bans were last restored or the clock stepped. Its start then came from
+// a wall clock that may have been wrong, and says nothing of whether it came before or after what another node did.
 func (l *Ledger) isRedated(ban store.AutoBan, now instant) bool {
 	const kernelTicks = 20 * time.Millisecond
 	return l.redated > 0 && ban.Start.Sub(now.origin()) <= l.redated+kernelTicks

@@ -57,9 +57,7 @@ func Open(s *store.Store, kernel Kernel, clock Clock) (*Ledger, error) {
 		reported:   map[netip.Prefix]store.Ban{},
 	}
 	l.apply(store.Change{Put: records})
-	for _, ban := range records.AutoBans {
-		l.autoBans[autoKey{ban.Source, ban.Rule}] = savedAutoBan{AutoBan: ban}
-	}
+	l.noteAutoBans(store.Change{Put: records})
 	now := clock.read()
 	l.origin = now.origin()
 	if err := l.rederive(now); err != nil {
@@ -89,7 +87,7 @@ func (l *Ledger) begin() instant {
 
 // catchUp brings the kernel up to the present.
 func (l *Ledger) catchUp(now instant) error {
-	if l.stale || now.origin().Sub(l.origin).Abs() > clockSlack {
+	if l.stale || l.hasStepped(now) {
 		return l.rederive(now)
 	}
 	if ended := l.expiry.advance(now); len(ended) > 0 {
@@ -100,6 +98,8 @@ func (l *Ledger) catchUp(now instant) error {
 	}
 	return nil
 }
+
+func (l *Ledger) hasStepped(now instant) bool { return now.origin().Sub(l.origin).Abs() > clockSlack }
 
 // rederive works out every end in the kernel anew, from the wall clock.
 func (l *Ledger) rederive(now instant) error {

@@ -58,7 +58,7 @@ type rig struct {
 	policy  *policy.Policy
 	state   *maps.State
 	program *ebpf.Program
-	unload  func()
+	loaded  *maps.Datapath
 	wall    time.Time
 	uptime  time.Duration
 	port    uint16
@@ -67,9 +67,8 @@ type rig struct {
 func newRig(tb testing.TB, dir, policyText string) *rig {
 	tb.Helper()
 	testnet.RequireRoot(tb)
-	p, err := policy.Parse("policy.yaml", []byte(policyText+rules))
-	must(tb, err)
-	r := &rig{tb: tb, dir: dir, policy: p, wall: start}
+	r := &rig{tb: tb, dir: dir, wall: start}
+	r.parse(policyText + rules)
 	r.boot()
 	r.open()
 	tb.Cleanup(func() {
@@ -91,15 +90,39 @@ func (r *rig) boot() {
 	must(r.tb, err)
 	r.state, r.uptime = state, time.Minute
 	state.SetTime(r.uptime)
-	datapath, err := state.Prepare(r.policy, []*addrset.Set{})
+	r.load()
+}
+
+func (r *rig) parse(text string) {
+	var err error
+	r.policy, err = policy.Parse("policy.yaml", []byte(text))
+	must(r.tb, err)
+}
+
+// load puts the policy in force, and does not tell the ledger.
+func (r *rig) load() {
+	datapath, err := r.state.Prepare(r.policy, []*addrset.Set{})
 	must(r.tb, err)
 	r.program, err = datapath.Program(maps.XDP)
 	must(r.tb, err)
 	must(r.tb, datapath.Commit(func() error { return nil }))
-	r.unload = func() {
-		datapath.Close()
-		must(r.tb, state.Close())
+	if r.loaded != nil {
+		r.loaded.Close()
 	}
+	r.loaded = datapath
+}
+
+func (r *rig) unload() {
+	r.loaded.Close()
+	r.loaded = nil
+	must(r.tb, r.state.Close())
+}
+
+func (r *rig) reload(text string) {
+	r.parse(text)
+	must(r.tb, r.SaveAutoBans())
+	r.load()
+	must(r.tb, r.FollowPolicy())
 }
 
 func (r *rig) open() {

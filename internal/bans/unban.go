@@ -56,15 +56,13 @@ func (l *Ledger) Unban(s Selection) (Unbanned, error) {
 	}
 	var forget []netip.Prefix
 	if s.Tag == "" {
-		forget, change.Delete.AutoBans, result.Automatic = l.pickAutoBans(pick)
+		forget, result.Automatic = l.pickAutoBans(pick, &change)
 	}
 
 	if err := l.commit(change, now); err != nil {
 		return Unbanned{}, err
 	}
-	for _, ban := range change.Delete.AutoBans {
-		delete(l.autoBans, autoKey{ban.Source, ban.Rule})
-	}
+	l.noteAutoBans(change)
 	for _, p := range distinct(covering) {
 		result.Remaining = l.appendBans(result.Remaining, p, now.wall)
 	}
@@ -101,9 +99,9 @@ func (p picker) autoBan(ban store.AutoBan) bool {
 	return p.recent(ban.Start) && (len(p.targets) == 0 || p.targets.overlaps(ban.Source))
 }
 
-// pickAutoBans returns the sources that the kernel is to forget, the records that go with them, and how many
-// automatic bans that lifts.
-func (l *Ledger) pickAutoBans(pick picker) (sources []netip.Prefix, records []store.AutoBan, lifted int) {
+// pickAutoBans returns the sources that the kernel is to forget, and how many automatic bans that lifts. It adds to
+// change what becomes of their records.
+func (l *Ledger) pickAutoBans(pick picker, change *store.Change) (sources []netip.Prefix, lifted int) {
 	if pick.Since == 0 {
 		sources = slices.Clone(pick.Prefixes)
 	}
@@ -113,17 +111,31 @@ func (l *Ledger) pickAutoBans(pick picker) (sources []netip.Prefix, records []st
 			sources = append(sources, ban.Source)
 		}
 	}
+	for _, saved := range l.autoBans {
+		if saved.stands(pick.now) && pick.autoBan(saved.AutoBan) {
+			sources = append(sources, saved.Source)
+		}
+	}
 	sources = distinct(sources)
-	forgotten := newCover(sources)
+	forgotten, enforced := newCover(sources), map[autoKey]bool{}
 	for _, ban := range bans {
 		if forgotten.overlaps(ban.Source) {
 			lifted++
+			if !ban.Observed {
+				enforced[autoKey{ban.Source, ban.Rule}] = true
+			}
 		}
 	}
-	for _, saved := range l.autoBans {
-		if forgotten.overlaps(saved.Source) || pick.autoBan(saved.AutoBan) {
-			records = append(records, saved.AutoBan)
+	for key, saved := range l.autoBans {
+		switch {
+		case !saved.Lifted.IsZero(), !forgotten.overlaps(saved.Source) && !pick.autoBan(saved.AutoBan):
+		case enforced[key] || !saved.stands(pick.now):
+			change.Delete.AutoBans = append(change.Delete.AutoBans, saved.AutoBan)
+		default: // dormant, so the kernel cannot find its copy to forget it
+			saved.Lifted = pick.now
+			change.Put.AutoBans = append(change.Put.AutoBans, saved.AutoBan)
+			lifted++
 		}
 	}
-	return sources, records, lifted
+	return sources, lifted
 }

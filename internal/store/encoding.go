@@ -178,11 +178,20 @@ func decodeAllowance(p netip.Prefix, _ string, f fields) Allowance {
 }
 
 func (a AutoBan) encode() entry {
-	return fields{start: a.Start, end: a.End, scope: string(a.Scope), level: a.Level}.seal(prefixKey(a.Source, a.Rule))
+	f := fields{start: a.Start, end: a.End, scope: string(a.Scope), level: a.Level}
+	if !a.Lifted.IsZero() {
+		// To a reader that knows no lifted bans, one without an end is over.
+		f.version, f.keep, f.end = a.Lifted, a.End, time.Time{}
+	}
+	return f.seal(prefixKey(a.Source, a.Rule))
 }
 
 func decodeAutoBan(p netip.Prefix, rule string, f fields) AutoBan {
-	return AutoBan{Source: p, Rule: rule, Scope: policy.Scope(f.scope), Level: f.level, Start: f.start, End: f.end}
+	ban := AutoBan{Source: p, Rule: rule, Scope: policy.Scope(f.scope), Level: f.level, Start: f.start, End: f.end}
+	if !f.version.IsZero() {
+		ban.Lifted, ban.End = f.version, f.keep
+	}
+	return ban
 }
 
 func (r Revert) encode() entry {

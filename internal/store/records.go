@@ -36,6 +36,7 @@ type AutoBan struct {
 	Scope      policy.Scope
 	Level      int // grows with each repeat
 	Start, End time.Time
+	Lifted     time.Time // set if the record only says that the ban must not come back before End
 }
 
 // Revert is the policy to go back to, unless a reload is confirmed by the deadline.
