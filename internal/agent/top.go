@@ -24,7 +24,7 @@ type censuses struct {
 func (c *censuses) begin() (census *heavy.Census, end func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	census = new(heavy.Census)
+	census = heavy.NewCensus()
 	if c.open == nil {
 		c.open = map[*heavy.Census]time.Time{}
 	}

@@ -1,4 +1,4 @@
-// Package heavy finds the heaviest senders in the datapath's samples, in bounded memory.
+// Package heavy finds the heaviest keys of a stream, such as the senders in the datapath's samples, in bounded memory.
 package heavy
 
 import (
@@ -19,6 +19,9 @@ const (
 	// credible is how many samples it takes to be named. One sample of a flood stands for thousands of packets, but
 	// its source, if forged, has sent just the one.
 	credible = 4
+	// A sender with more than one in this many packets is sure to be on record, and its count falls short by no more
+	// than that share.
+	resolution = 1024
 )
 
 var (
@@ -29,11 +32,26 @@ var (
 // Sample is an event of the kind maps.EventSample.
 type Sample = maps.Event
 
-// Census adds up samples. Its zero value is ready, and is not safe for concurrent use.
+// Census adds up samples. It is not safe for concurrent use.
 type Census struct {
-	sources, subnets sketch
+	sources, subnets *senders
 	traffic          client.Rates
 	samples          int
+}
+
+type senders = Table[netip.Prefix, sender]
+
+// A sender is what a prefix has sent since it came on record.
+type sender struct {
+	traffic client.Rates
+	samples int
+	example Sample // the latest refusal, or else the latest sample
+}
+
+// NewCensus returns a Census of no samples.
+func NewCensus() *Census {
+	const size = 2 * resolution
+	return &Census{sources: NewTable[netip.Prefix, sender](size), subnets: NewTable[netip.Prefix, sender](size)}
 }
 
 // Add counts a sample as all the packets that it stands for.
@@ -43,8 +61,15 @@ func (c *Census) Add(sample Sample) {
 	}
 	traffic := classify(sample.Verdict, sample.Reason, sample.Weight, sample.Weight*uint64(sample.Bytes))
 	c.traffic, c.samples = c.traffic.Plus(1, traffic), c.samples+1
-	c.sources.add(within(sample.Remote.Addr(), sourceLengths), sample, traffic)
-	c.subnets.add(within(sample.Remote.Addr(), subnetLengths), sample, traffic)
+	c.sources.Add(within(sample.Remote.Addr(), sourceLengths), sample.Weight).add(sample, traffic)
+	c.subnets.Add(within(sample.Remote.Addr(), subnetLengths), sample.Weight).add(sample, traffic)
+}
+
+func (s *sender) add(sample Sample, traffic client.Rates) {
+	s.traffic = s.traffic.Plus(1, traffic)
+	if s.samples++; s.traffic.Refused == 0 || sample.Verdict != maps.Pass {
+		s.example = sample
+	}
 }
 
 func within(addr netip.Addr, lengths policy.PrefixLengths) netip.Prefix {
@@ -83,7 +108,7 @@ func (c *Census) Report(before, after []maps.Counter, window time.Duration) clie
 	slices.SortFunc(top.Rules, func(a, b client.RuleRate) int {
 		return cmp.Or(cmp.Compare(b.Packets(), a.Packets()), cmp.Compare(a.Rule, b.Rule))
 	})
-	top.Sources, top.Subnets = c.rank(&c.sources, sampled), c.rank(&c.subnets, sampled)
+	top.Sources, top.Subnets = c.rank(c.sources, sampled), c.rank(c.subnets, sampled)
 	return top
 }
 
@@ -104,16 +129,16 @@ func gains(before, after []maps.Counter) []maps.Counter {
 	return gained
 }
 
-func (c *Census) rank(s *sketch, counted client.Rates) client.Ranking {
-	least := credible + c.samples/places
+func (c *Census) rank(table *senders, counted client.Rates) client.Ranking {
+	least := credible + c.samples/resolution
 	if c.traffic.Packets() == float64(c.samples) {
 		least = 1 // every packet was taken
 	}
 	ranking := client.Ranking{Heaviest: []client.Sender{}, Others: counted}
-	for _, s := range s.lightest {
+	for prefix, s := range table.All() {
 		if rates := share(s.traffic, c.traffic, counted); s.samples >= least && rates.Packets() > 0 {
 			ranking.Heaviest = append(ranking.Heaviest, client.Sender{
-				Address: client.Address(s.prefix), Rates: rates,
+				Address: client.Address(prefix), Rates: rates,
 				Packet: explain.DescribePacket(s.example.Connection), Decision: explain.DescribeDecision(s.example.Decision),
 			})
 		}
@@ -122,7 +147,7 @@ func (c *Census) rank(s *sketch, counted client.Rates) client.Ranking {
 	ranking.Heaviest = ranking.Heaviest[:min(len(ranking.Heaviest), named)]
 	rest := c.traffic
 	for _, sender := range ranking.Heaviest {
-		rest = rest.Plus(-1, s.byPrefix[sender.Address.Prefix()].traffic)
+		rest = rest.Plus(-1, table.Find(sender.Address.Prefix()).traffic)
 	}
 	if c.samples > 0 {
 		ranking.Others = share(rest, c.traffic, counted)

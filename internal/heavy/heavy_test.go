@@ -38,7 +38,7 @@ func TestFloodersStandOutOfAMillionForgedSources(t *testing.T) {
 	const samples, weight = 1_000_000, 512
 	random := rand.New(rand.NewPCG(1, 2))
 	early, late, spread := forged(1), forged(1<<16), netip.MustParsePrefix("241.2.3.0/24")
-	var census Census
+	census := NewCensus()
 	for i := range samples {
 		switch {
 		case i%10 == 0 && i < samples/2:
@@ -51,8 +51,8 @@ func TestFloodersStandOutOfAMillionForgedSources(t *testing.T) {
 			census.Add(sampleOf(forged(random.Uint32()), passed, weight))
 		}
 	}
-	if size := len(census.sources.byPrefix); size != places {
-		t.Errorf("the sketch holds %d sources, want %d", size, places)
+	if size := len(census.sources.entries); size > 2*resolution {
+		t.Errorf("the census holds %d sources, want at most %d", size, 2*resolution)
 	}
 	after := []maps.Counter{counted(refused, 60_000*weight), counted(passed, 940_000*weight)}
 	top := census.Report(nil, after, weight*time.Second)
@@ -71,7 +71,7 @@ func TestFloodersStandOutOfAMillionForgedSources(t *testing.T) {
 }
 
 func TestOneHeavySampleNamesNobody(t *testing.T) {
-	var census Census
+	census := NewCensus()
 	for n := range uint32(300) {
 		census.Add(sampleOf(forged(n<<8), passed, 1<<(n/32)))
 	}
@@ -82,7 +82,7 @@ func TestOneHeavySampleNamesNobody(t *testing.T) {
 }
 
 func TestLightTrafficIsExact(t *testing.T) {
-	var census Census
+	census := NewCensus()
 	for _, decision := range []maps.Decision{passed, refused, passed} {
 		census.Add(sampleOf(forged(1), decision, 1))
 	}
@@ -101,7 +101,7 @@ func TestLightTrafficIsExact(t *testing.T) {
 }
 
 func BenchmarkForgedSample(b *testing.B) {
-	var census Census
+	census := NewCensus()
 	for b.Loop() {
 		census.Add(sampleOf(forged(rand.Uint32()), passed, 1024))
 	}

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/xdplimit/xdplimit/internal/heavy"
 	"github.com/xdplimit/xdplimit/internal/replay/capture"
-	"github.com/xdplimit/xdplimit/internal/replay/heavy"
 	"github.com/xdplimit/xdplimit/maps"
 	"github.com/xdplimit/xdplimit/policy"
 )
@@ -42,7 +42,7 @@ func newTally(p *policy.Policy) *tally {
 	t := &tally{byName: map[string]*ruleTally{}}
 	for _, rule := range append(slices.Clone(p.Rules), policy.Rule{}) {
 		r := &ruleTally{name: cmp.Or(rule.Name, policy.NoRule)}
-		r.sources = heavy.New[netip.Prefix, sourceTally](followedSources)
+		r.sources = heavy.NewTable[netip.Prefix, sourceTally](followedSources)
 		t.rules, t.byName[rule.Name] = append(t.rules, r), r
 	}
 	return t

@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/xdplimit/xdplimit/internal/heavy"
 	"github.com/xdplimit/xdplimit/internal/replay/capture"
-	"github.com/xdplimit/xdplimit/internal/replay/heavy"
 	"github.com/xdplimit/xdplimit/policy"
 )
 
@@ -40,7 +40,7 @@ type census struct {
 
 func newCensus() *census {
 	return &census{
-		clients: heavy.New[client, demand](followedClients), answered: map[port]bool{}, sent: map[policy.Protocol]bool{},
+		clients: heavy.NewTable[client, demand](followedClients), answered: map[port]bool{}, sent: map[policy.Protocol]bool{},
 	}
 }
 
@@ -58,7 +58,7 @@ func (c *census) add(p *capture.Packet) {
 		fallthrough
 	case p.IsSYN():
 		c.clients.Add(clientOf(p), 1).attempt(p.Time)
-	case c.clients.Has(clientOf(p)):
+	case c.clients.Find(clientOf(p)) != nil:
 		if d := c.clients.Add(clientOf(p), 0); !d.proven {
 			c.clients.Add(clientOf(p), provenWeight).proven = true
 		}

@@ -1,4 +1,3 @@
-// Package heavy keeps a record for the heaviest keys of a stream, in bounded memory.
 package heavy
 
 import (
@@ -22,8 +21,8 @@ type entry[Key comparable, Record any] struct {
 	record Record
 }
 
-// New returns a table for up to size keys.
-func New[Key comparable, Record any](size int) *Table[Key, Record] {
+// NewTable returns a table for up to size keys.
+func NewTable[Key comparable, Record any](size int) *Table[Key, Record] {
 	return &Table[Key, Record]{size: size, index: map[Key]int{}}
 }
 
@@ -57,10 +56,12 @@ func (t *Table[Key, Record]) forgetLighterHalf() {
 	}
 }
 
-// Has reports whether the key has a record.
-func (t *Table[Key, Record]) Has(key Key) bool {
-	_, known := t.index[key]
-	return known
+// Find returns the key's record, which is valid until the next Add, or nil.
+func (t *Table[Key, Record]) Find(key Key) *Record {
+	if i, known := t.index[key]; known {
+		return &t.entries[i].record
+	}
+	return nil
 }
 
 // Forgot reports whether any key has been forgotten. If so, a record may lack its key's early history.

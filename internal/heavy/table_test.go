@@ -11,7 +11,7 @@ func TestHeavyKeysStayAndCountsAreCloseLowerBounds(t *testing.T) {
 	const size = 16
 	rapid.Check(t, func(t *rapid.T) {
 		keys := rapid.SliceOfN(rapid.OneOf(rapid.IntRange(0, 2), rapid.Int()), 0, 500).Draw(t, "keys")
-		table, truth := New[int, int](size), map[int]int{}
+		table, truth := NewTable[int, int](size), map[int]int{}
 		for _, key := range keys {
 			*table.Add(key, 1)++
 			truth[key]++
@@ -25,8 +25,8 @@ func TestHeavyKeysStayAndCountsAreCloseLowerBounds(t *testing.T) {
 		}
 		for key, want := range truth {
 			got := 0
-			if table.Has(key) {
-				got = *kept[key]
+			if record := table.Find(key); record != nil {
+				got = *record
 			}
 			if got > want || got < want-slack {
 				t.Fatalf("key %d: counted %d of %d", key, got, want)
