@@ -49,7 +49,7 @@ bench: build
 
 # One package at a time: many tests measure real time and use every core.
 test:
-	@scripts/install-packages $(TEST_TOOLS)
+	@scripts/install-packages $(TEST_TOOLS) $(BPF_TOOLS)
 	@go test -p 1 -count 1 -exec '$(AS_ROOT)' -run "$$RUN" $(or $(PACKAGES),./...)
 
 chaos:

@@ -106,8 +106,15 @@ __global bool auto_ban_place(const struct packet *p, const struct stage *stage, 
 		until = since +
 			(terms->length <= terms->longest >> earlier ? terms->length << earlier : terms->longest);
 	}
-	*ban = (struct auto_ban){ p->tuple.remote, salt,	since,		p->decision.rule,
-				  p->tuple.ipv6,   terms->host, stage->observed };
+	*ban = (struct auto_ban){
+		.source = p->tuple.remote,
+		.salt = salt,
+		.since = since,
+		.rule = p->decision.rule,
+		.ipv6 = p->tuple.ipv6,
+		.host = terms->host,
+		.observed = stage->observed,
+	};
 
 	__u64 banned = timed(RANK_BANNED, until, level_note(level));
 

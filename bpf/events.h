@@ -49,7 +49,7 @@ static __always_inline struct event *event_begin(const struct packet *p, enum ev
 	event->bytes = p->bytes;
 	event->decision = p->decision;
 	event->kind = kind;
-	event->raw_ip = CONSTANT(raw_ip);
+	event->raw_ip = CONSTANT(raw_ip) && !p->network_offset;
 	return event;
 }
 

@@ -30,4 +30,5 @@ struct {
 	enum rule_layout rule_layout;
 	enum table_layout table_layout;
 	enum timed_layout timed_layout;
+	enum window_layout window_layout;
 } exports SEC(".data.exports");

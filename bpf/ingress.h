@@ -29,7 +29,7 @@ static __always_inline void classify(void *ctx, struct packet *p)
 
 	flow_find(p);
 	if (!p->flow_state && unlikely(READ_ONCE(shared.egress_blind)))
-		flow_from_socket(ctx, p);
+		flow_recover(ctx, p);
 	if (p->flow_state && is_tcp(p))
 		tcp_classify(p);
 	else if (p->flow_state)

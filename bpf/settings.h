@@ -32,6 +32,7 @@ struct load_constants {
 	bool observe;
 
 	// How this copy of the program is run.
+	bool ipsec;	     // the kernel has it
 	bool raw_ip;	     // packets have no Ethernet header
 	bool injected_clock; // replay and tests set the time
 	bool traced;	     // each decision is left in `trace`

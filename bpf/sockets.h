@@ -26,19 +26,24 @@ static __always_inline struct bpf_sock *socket_of(void *ctx, const struct packet
 	return p->tuple.protocol == IPPROTO_UDP ? bpf_sk_lookup_udp(ctx, &key, size, BPF_F_CURRENT_NETNS, 0) : NULL;
 }
 
-// Records the packet's flow if a socket is connected to its sender.
-static __noinline void flow_from_socket(void *ctx, struct packet *p)
+// Records the packet's flow if it answers a question of the host's, or if a socket is connected to its sender.
+static __noinline void flow_recover(void *ctx, struct packet *p)
 {
-	struct bpf_sock *socket = socket_of(ctx, p);
+	bool asking = !is_tcp(p) && answers_question(p);
 
-	if (!socket)
-		return;
+	if (!asking) {
+		struct bpf_sock *socket = socket_of(ctx, p);
 
-	bool connected = socket->dst_port,
-	     asking = is_tcp(p) ? socket->state == BPF_TCP_SYN_SENT : !is_answer(p, connected);
+		if (!socket)
+			return;
 
-	bpf_sk_release(socket);
-	if (connected)
-		flow_open(p, asking ? RANK_PROVEN : RANK_ACTIVE, HANDSHAKE_LIFETIME,
-			  (is_tcp(p) ? FLOW_ONE_SIDED : FLOW_DATAGRAMS) | (asking ? FLOW_OUTBOUND : 0));
+		bool connected = socket->dst_port;
+
+		asking = is_tcp(p) ? socket->state == BPF_TCP_SYN_SENT : !is_answer(p, connected);
+		bpf_sk_release(socket);
+		if (!connected)
+			return;
+	}
+	flow_open(p, asking ? RANK_PROVEN : RANK_ACTIVE, HANDSHAKE_LIFETIME,
+		  (is_tcp(p) ? FLOW_ONE_SIDED : FLOW_DATAGRAMS) | (asking ? FLOW_OUTBOUND : 0));
 }

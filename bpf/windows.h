@@ -10,8 +10,10 @@
 #include "buckets.h"
 #include "timed.h"
 
-#define WINDOW_COUNT_BITS 31
-#define WINDOW_BYTE_BITS  42
+enum window_layout {
+	WINDOW_COUNT_BITS = 31,
+	WINDOW_BYTE_BITS = 42,
+};
 
 // A window's slot only tells eviction how much it knows: its rank is the share that is used, and more once refused.
 #define WINDOW_RANK_REFUSED ((TIMED_RANK_MAX + 1) / 2)

@@ -124,14 +124,24 @@ int xdplimit_xdp(struct xdp_md *ctx)
 													 : XDP_DROP;
 }
 
+// An xfrm or vti interface has no header of its own, but what arrives on it keeps that of the packet that carried it.
+__global bool keeps_carrier_header(struct __sk_buff *skb)
+{
+	__u64 first, ip;
+
+	return !bpf_skb_load_bytes(skb, 0, &first, sizeof(first)) &&
+	       !bpf_skb_load_bytes_relative(skb, 0, &ip, sizeof(ip), BPF_HDR_START_NET) && first != ip;
+}
+
 // Returns the ethertype, and leaves the cursor at the IP header.
 static __always_inline __be16 skb_start(struct __sk_buff *skb, struct packet *p, struct cursor *c, bool plain)
 {
+	bool bare = CONSTANT(raw_ip) && !keeps_carrier_header(skb);
 	const void *start = (void *)(long)skb->data;
 
 	*c = (struct cursor){ start, start, (void *)(long)skb->data_end, .plain = plain };
 	*p = (struct packet){ .bytes = skb->len, .segments = 1 };
-	return CONSTANT(raw_ip) ? skb->protocol : parse_ethernet(c, p);
+	return bare ? skb->protocol : parse_ethernet(c, p);
 }
 
 __global int parse_incoming(struct __sk_buff *skb, struct packet *p)
@@ -201,10 +211,22 @@ __global int skb_report(struct __sk_buff *skb, const struct packet *p)
 	return 0;
 }
 
+// What IPsec has unwrapped comes by a second time, on the same interface, while its replies leave wrapped. It was
+// judged the first time. A tunnel's own interface, which is raw, sees both directions unwrapped.
+__global bool is_unwrapped(struct __sk_buff *skb)
+{
+	struct bpf_xfrm_state state;
+
+	return CONSTANT(ipsec) && !bpf_skb_get_xfrm_state(skb, 0, &state, sizeof(state), 0);
+}
+
 // TC_ACT_UNSPEC, here and on egress, lets the next tc program run.
 SEC("tc")
 int xdplimit_in(struct __sk_buff *skb)
 {
+	if (!CONSTANT(raw_ip) && is_unwrapped(skb))
+		return TC_ACT_UNSPEC;
+
 	struct packet p;
 	struct cursor c;
 	enum parsed parsed = parse_ip(&c, skb_start(skb, &p, &c, true), &p, INCOMING);

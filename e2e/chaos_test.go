@@ -156,7 +156,7 @@ func (c *chaos) startTraffic() map[string]*load {
 		})
 		run(family.Name+" fair connections", 20*time.Millisecond, c.whileWatched(func(int) error { return c.visit(fair) }))
 		run(family.Name+" queries of the host", 20*time.Millisecond, c.whileWatched(func(n int) error {
-			return connectedQuery(c.server, at(blocked, dnsPort), n)
+			return query(c.server, at(blocked, dnsPort), n)
 		}))
 	}
 	run("rounds from addresses banned meanwhile", time.Millisecond, c.stamped(func(n, stamp int) {

@@ -30,6 +30,20 @@ func TestARejectedClientIsRefusedAtOnce(t *testing.T) {
 	})
 }
 
+// A neighbouring container or virtual machine leaves its SYN's checksum unfinished, and so is that of the reset.
+func TestAResetIsValidOnceADeviceFinishesItsChecksum(t *testing.T) {
+	l := newLab(t)
+	offloads := map[string]bool{"tx-checksum-ip-generic": true, "rx-checksum": false}
+	must(t, l.clients.SetFeatures(netlab.ClientInterface, offloads))
+	l.policy("rules: [{name: web, match: {protocol: tcp}, action: reject}]")
+	l.Start("--attach", "tc")
+	for _, client := range both(0) {
+		if err := l.tries(client, webPort); !errors.Is(err, unix.ECONNREFUSED) {
+			t.Errorf("the SYN of %s: got %v, want a refusal", client, err)
+		}
+	}
+}
+
 // isResetOnVLAN sends a tagged SYN, and checks the answer as a VLAN device and a socket would. Not every kernel has
 // such devices, so a packet socket stands in.
 func (l *lab) isResetOnVLAN(from netip.AddrPort) {

@@ -11,7 +11,25 @@ import (
 	"github.com/xdplimit/xdplimit/internal/testagent"
 )
 
+// A build is one binary at one capacity.
+type build struct {
+	binary   string
+	capacity int
+}
+
 func TestAnUpgradeToAnotherCapacityCarriesEverythingOver(t *testing.T) {
+	ours := testagent.Binary(t)
+	upgradeThrough(t, build{ours, 100_000}, build{ours, 64}, build{ours, 1000})
+}
+
+func TestAnUpgradeToAnotherLayoutCarriesEverythingOver(t *testing.T) {
+	ours, other := testagent.Binary(t), testagent.OtherLayoutBinary(t)
+	upgradeThrough(t, build{other, 1000}, build{ours, 1000}, build{other, 100_000}, build{ours, 64})
+}
+
+// upgradeThrough starts each build in turn, under loads that show any gap or loss.
+func upgradeThrough(t *testing.T, builds ...build) {
+	t.Helper()
 	inEachFamily(t, func(l *lab, family netlab.Family) {
 		flooder, banned, blocked, outlaw := family.Clients[0], family.Clients[1], family.Clients[2], family.Clients[3]
 		write := func(capacity int) {
@@ -40,15 +58,17 @@ rules:
 			}),
 		}
 
-		for i, capacity := range []int{100_000, 64, 1000} {
+		for i, next := range builds {
 			agent.Stop(syscall.SIGTERM)
-			write(capacity)
+			write(next.capacity)
+			l.Executable = next.binary
 			agent = l.Start()
+			bans, seats := l.counted("drop", "auto_ban"), l.Packets("ssh", "drop")
 			l.isDropped(outlaw, webPort)
 			l.isDropped(flooder, sshPort)
-			what := fmt.Sprintf("at a capacity of %d, drops by ", capacity)
-			equal(l.t, what+"the automatic ban", l.counted("drop", "auto_ban"), uint64(i+1))
-			equal(l.t, what+"the full seat", l.Packets("ssh", "drop"), uint64(i+1))
+			what := fmt.Sprintf("after upgrade %d, drops by ", i+1)
+			equal(l.t, what+"the automatic ban", l.counted("drop", "auto_ban")-bans, 1)
+			equal(l.t, what+"the full seat", l.Packets("ssh", "drop")-seats, 1)
 			equal(l.t, what+"the list", l.counted("drop", "block"), 0)
 		}
 		for _, load := range loads {
@@ -70,7 +90,7 @@ func TestNoReplyIsLostWhenCapacityAndModeChangeTogether(t *testing.T) {
 	}
 	agent := start("native", 50_000)
 	defer keepUp(t, "the host's queries", 2*time.Millisecond, func(n int) error {
-		return connectedQuery(l.server, blocked, n)
+		return query(l.server, blocked, n)
 	}).stop()
 	for i, mode := range []string{"tc", "generic", "native"} {
 		agent.Stop(syscall.SIGTERM)

@@ -80,8 +80,7 @@ func query(namespace *netlab.Namespace, server netip.AddrPort, n int) error {
 	return askAndClose(conn, server, n)
 }
 
-// connectedQuery is query as the C library's resolver does it. While the flow table is being replaced, the filter
-// knows an answer only by such a socket.
+// connectedQuery is query as the C library's resolver does it.
 func connectedQuery(namespace *netlab.Namespace, server netip.AddrPort, n int) error {
 	conn, err := namespace.DialUDP(context.Background(), netip.Addr{}, server)
 	if err != nil {

@@ -19,15 +19,20 @@ func (d *Datapath) Commit(swap func() error) error {
 	// Until the swap is over, the old programs may still be using the old tables.
 	during := d.registry.clone()
 	during.Tables = slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Tables, d.registry.Tables))))
-	d.carried = map[string][]uint64{}
-	defer func() { d.carried = nil }()
-	if len(d.predecessors(flowsSection)) > 0 {
-		// For a moment, a question may be recorded in one table and its answer looked for in the other.
-		blind := &d.shared.first().EgressBlind
-		defer atomic.StoreUint32(blind, atomic.SwapUint32(blind, 1))
-	}
+	during.Layouts = d.registry.Layouts.with(before.Layouts)
+	d.carrying = &carrying{limits: before.limitIDs(), written: map[string][]uint64{}}
+	defer func() { d.carrying = nil }()
 
-	err := d.stage(before)
+	err := d.inheritShared()
+	if err == nil && len(d.predecessors(flowsSection)) > 0 {
+		// For a moment, a question may be recorded in one table and its answer looked for in the other.
+		var restore func()
+		restore, err = d.feignBlindness()
+		defer restore()
+	}
+	if err == nil {
+		err = d.stage(before)
+	}
 	if err == nil {
 		s.current = d
 		err = s.publish(during)
@@ -44,7 +49,7 @@ func (d *Datapath) Commit(swap func() error) error {
 
 	// Nothing can be undone now. What a failure here misses heals, or is put right by the next Commit.
 	_ = d.carrySlots()
-	if len(during.Tables) > len(d.registry.Tables) {
+	if len(during.Tables) > len(d.registry.Tables) || len(during.Layouts) > len(d.registry.Layouts) {
 		_ = s.publish(d.registry)
 	}
 	d.retire(before)
@@ -53,23 +58,17 @@ func (d *Datapath) Commit(swap func() error) error {
 
 // stage readies all that no running program can see.
 func (d *Datapath) stage(before *registry) error {
-	if err := errors.Join(d.carryOverrides(), d.carrySlots()); err != nil {
-		return err
-	}
 	if d.constants.InjectedClock {
 		d.shared.first().InjectedNow = d.state.clock.injected.Load()
 	}
 
-	known := before.limitIDs()
-	if d.isNew(pacersSection) {
-		clear(known)
+	if err := d.stagePacers(); err != nil {
+		return err
+	}
+	if err := errors.Join(d.carryOverrides(), d.carrySlots()); err != nil {
+		return err
 	}
 	for _, rule := range d.registry.Rules {
-		for _, limit := range rule.Limits {
-			if !known[limit.ID] {
-				startPacer(&d.pacers.items[limit.ID], d.state.scheduleFor(limit, rule), usesWindow(limit.Configured))
-			}
-		}
 		if before.rule(rule.Name) == nil {
 			atomic.StoreUint64(&d.shared.first().GuardedUntil[rule.Slot], 0)
 			if err := d.resetCounters(rule.Slot); err != nil {
@@ -81,6 +80,31 @@ func (d *Datapath) stage(before *registry) error {
 	for pin, table := range d.created {
 		if err := d.state.pins.pin(pin, table); err != nil {
 			return err
+		}
+	}
+	return nil
+}
+
+// stagePacers starts the clocks of new limits, and in a new table those of all.
+func (d *Datapath) stagePacers() error {
+	known, newTable := d.carrying.limits, d.isNew(pacersSection)
+	if newTable {
+		if inherited, err := d.inheritPacers(known); err != nil {
+			return err
+		} else if !inherited {
+			clear(known)
+		}
+	}
+	for _, rule := range d.registry.Rules {
+		for _, limit := range rule.Limits {
+			pacer, schedule := &d.pacers.items[limit.ID], d.state.scheduleFor(limit, rule)
+			if !known[limit.ID] {
+				startPacer(pacer, schedule, usesWindow(limit.Configured))
+			} else if newTable {
+				if err := d.state.retune(pacer, schedule); err != nil {
+					return err
+				}
+			}
 		}
 	}
 	return nil
@@ -126,12 +150,11 @@ func (d *Datapath) retire(before *registry) {
 	d.committed = true
 
 	// A bucket of no size weighs nothing, so the slots of a limit that is gone are free.
-	if kept := d.registry.limitIDs(); !d.isNew(pacersSection) {
-		for id := range before.limitIDs() {
-			if !kept[id] {
-				stopPacer(&d.pacers.items[id])
-				delete(s.leases, id)
-			}
+	kept := d.registry.limitIDs()
+	for id := range before.limitIDs() {
+		if !kept[id] {
+			stopPacer(&d.pacers.items[id])
+			delete(s.leases, id)
 		}
 	}
 

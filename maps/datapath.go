@@ -15,13 +15,14 @@ import (
 type Datapath struct {
 	state     *State
 	registry  *registry // as prepared; once committed, the State's is the current one
+	inherited layouts   // of the tables that the State had then
 	object    *ebpf.CollectionSpec
 	constants bpfobj.CLoadConstants
 
 	maps     map[string]*ebpf.Map  // all that its programs use, by their names in the object
 	pinNames map[string]pinName    // of those that outlive it
 	created  map[pinName]*ebpf.Map // those of them that the State does not have yet
-	carried  map[string][]uint64   // while Commit fills new tables from old ones: the states that it wrote
+	carrying *carrying             // while Commit fills new tables from old ones
 	private  []*ebpf.Map
 	lists    *compiledLists
 	columns  *columnIndex
@@ -39,8 +40,10 @@ type Datapath struct {
 // Prepare compiles a policy. sets has the addresses of each of p.Lists. Nothing that is in force changes until Commit,
 // and the State must not be changed in between. The caller closes the Datapath.
 func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error) {
+	before := s.registry.Load()
 	d := &Datapath{
-		state: s, registry: s.registry.Load().succeed(p), object: s.object.Copy(), constants: featuresOf(p),
+		state: s, registry: before.succeed(p, s.layouts), inherited: before.Layouts,
+		object: s.object.Copy(), constants: featuresOf(p),
 		maps: map[string]*ebpf.Map{}, pinNames: map[string]pinName{}, created: map[pinName]*ebpf.Map{},
 		programs: map[variant]*ebpf.Program{}, hooked: map[Hook]*ebpf.Program{},
 	}
@@ -92,12 +95,10 @@ func (d *Datapath) build(p *policy.Policy, sets []*addrset.Set) (err error) {
 func (d *Datapath) openTables(specs []tableSpec) error {
 	d.registry.Tables = nil
 	for _, spec := range specs {
-		pin, err := spec.pinName(d.state.object.Types)
-		if err != nil {
-			return err
-		}
+		pin := newPinName(spec.ebpf.Name, d.state.digests[spec.meaning], spec.size)
 		table := d.state.tables[pin]
 		if table == nil {
+			var err error
 			if table, err = ebpf.NewMap(spec.ebpf); err != nil {
 				return fmt.Errorf("create the table %s: %w", spec.ebpf.Name, err)
 			}

@@ -36,17 +36,17 @@ type succession struct {
 	next       *registry
 	takenSlots map[int]bool
 	takenIDs   map[int]bool
-	resized    bool
+	newTables  bool
 }
 
-func (r *registry) succeed(p *policy.Policy) *registry {
+func (r *registry) succeed(p *policy.Policy, ours layouts) *registry {
 	s := succession{next: r.clone(), takenSlots: map[int]bool{}, takenIDs: r.limitIDs()}
 	for _, rule := range r.Rules {
 		s.takenSlots[rule.Slot] = true
 	}
 
-	s.next.Capacity = p.Capacity
-	s.resized = r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows
+	s.next.Capacity, s.next.Layouts = p.Capacity, ours
+	s.newTables = r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows || !r.Layouts.equal(ours)
 	s.next.Rules = []ruleEntry{s.builtins(r.rule(""))}
 	for _, rule := range p.Rules {
 		s.next.Rules = append(s.next.Rules, s.rule(rule, r.rule(rule.Name), p.Mode == policy.Observe))
@@ -78,7 +78,7 @@ func (s *succession) rule(rule policy.Rule, before *ruleEntry, observing bool) r
 
 	// A connection has a seat in all of its rule's `concurrent` limits or in none. So if they change, all start afresh.
 	// They do in new tables too: a copy would keep the seats of connections that close while it is made.
-	sameSeats := !s.resized && before.Idle == rule.IdleTCP && sameConcurrent(rule.Limits, ancestors, before.Limits)
+	sameSeats := !s.newTables && before.Idle == rule.IdleTCP && sameConcurrent(rule.Limits, ancestors, before.Limits)
 	if sameSeats {
 		entry.Seating = before.Seating
 	}

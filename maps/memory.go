@@ -22,8 +22,11 @@ func openView[T any](array *ebpf.Map) (view[T], error) {
 
 // lengthOf is how many items the array holds, however it divides them into values.
 func lengthOf[T any](array *ebpf.Map) int {
-	return int(array.ValueSize()) * int(array.MaxEntries()) / int(sizeOf[T]())
+	return valueStride(array) * int(array.MaxEntries()) / int(sizeOf[T]())
 }
+
+// valueStride is how far apart the kernel lays an array's values.
+func valueStride(array *ebpf.Map) int { return (int(array.ValueSize()) + 7) &^ 7 }
 
 // openRange maps some of an array's items, of which the first must start a page of memory.
 func openRange[T any](array *ebpf.Map, from, to int) (view[T], error) {

@@ -11,6 +11,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/maps/layout"
 )
 
 // Forever is the length of a ban that never ends: 292 years.
@@ -192,19 +193,33 @@ func readOverrides(table *ebpf.Map) (overrideBatch, error) {
 	return overrideBatch{keys, values}, nil
 }
 
+// readOldOverrides reads a table of any layout, though more slowly than one of ours.
+func readOldOverrides(old predecessor) (all overrideBatch, err error) {
+	if old.theirs.Digest() == old.ours.Digest() {
+		return readOverrides(old.Map)
+	}
+	keys, values := old.conversion("override_key"), old.conversion("override")
+	var key, value []byte
+	entries := old.Iterate()
+	for entries.Next(&key, &value) {
+		all.keys = append(all.keys, layout.Read[bpfobj.COverrideKey](keys, key))
+		all.values = append(all.values, layout.Read[bpfobj.COverride](values, value))
+	}
+	if err := entries.Err(); err != nil {
+		return overrideBatch{}, fmt.Errorf("read the bans: %w", err)
+	}
+	return all, nil
+}
+
 // carryOverrides fills a new table from the one that it replaces, and a new index from the table.
-func (d *Datapath) carryOverrides() error {
+func (d *Datapath) carryOverrides() (err error) {
 	table := d.maps[bpfobj.CMapOverrides]
-	from, isNew := table, d.isNew(bpfobj.CMapOverrides)
-	for _, old := range d.predecessors(bpfobj.CMapOverrides) {
-		if isNew {
-			from = old
-		}
+	var present overrideBatch
+	if old := d.predecessors(bpfobj.CMapOverrides); len(old) > 0 && d.isNew(bpfobj.CMapOverrides) {
+		present, err = readOldOverrides(old[0])
+	} else if d.isNew(bpfobj.CMapOverrideFilter) || d.isNew(sharedSection) {
+		present, err = readOverrides(table)
 	}
-	if !isNew && !d.isNew(bpfobj.CMapOverrideFilter) && !d.isNew(sharedSection) {
-		return nil
-	}
-	present, err := readOverrides(from)
 	if err != nil {
 		return err
 	}

@@ -57,8 +57,11 @@ func (s *State) paceFor(limit policy.Limit, idle time.Duration) bpfobj.CPace {
 		pace.Size *= unitOf(limit)
 		const shortestSpan, longestSpan = 10, 24 * 60 * 60
 		pace.Span = uint64(min(max(timeToEarn(limit, float64(limit.Burst)), shortestSpan), longestSpan) * 1e9)
-		// A bucket that a packet has just found empty must not fill up between two ticks, or it would lose tokens.
-		pace.Fine = timeToEarn(limit, float64(limit.Burst)-float64(onePacket(limit))) < 2*s.clock.tick.Seconds()
+		// A bucket that a packet has just found empty must not fill up while the coarse clock stands still, or it would
+		// lose tokens. If the core that keeps time stalls, as virtual ones do, another takes over after five ticks.
+		const longestStandstill = 6
+		pace.Fine = timeToEarn(limit, float64(limit.Burst)-float64(onePacket(limit))) <
+			longestStandstill*s.clock.tick.Seconds()
 	}
 	return pace
 }
@@ -125,14 +128,16 @@ func switchSchedule(pacer *bpfobj.CPacer, s schedule) {
 	atomic.StoreUint64(&pacer.Active, next)
 }
 
+// A state of another generation than its tag is a full bucket.
+var fullCeiling = bpfobj.CSlot{Tag: generationBit}
+
 // startPacer readies a pacer that no program uses, for a limit that has no lease yet.
 func startPacer(pacer *bpfobj.CPacer, s schedule, window bool) {
 	if !window {
 		// To a clock that starts anywhere, the buckets of this id's last owner look full.
 		s[0].Offset = rand.Uint64()
 	}
-	// A state of another generation than its tag is a full bucket.
-	*pacer = bpfobj.CPacer{Ceiling: bpfobj.CSlot{Tag: generationBit}}
+	*pacer = bpfobj.CPacer{Ceiling: fullCeiling}
 	pacer.Paces[0] = s
 }
 

@@ -100,7 +100,7 @@ func TestUnreadableRegistryIsRefusedAndLeftAlone(t *testing.T) {
 	}
 }
 
-func TestTableOfAnotherLayoutIsReplacedAndTheOthersKept(t *testing.T) {
+func TestTableOfAnUnknownLayoutIsReplacedAndTheOthersKept(t *testing.T) {
 	dir := testnet.BPFFS(t)
 	r, source := pinnedRig(t, dir, pinnedPolicy), ipv4.client()
 	r.expectState(r.connect(80, source), "established")
@@ -110,7 +110,7 @@ func TestTableOfAnotherLayoutIsReplacedAndTheOthersKept(t *testing.T) {
 	ours := pins(t, dir)
 	for _, pin := range ours {
 		if parts := strings.Split(pin, "-"); strings.HasPrefix(pin, "flow") {
-			theirs := parts[0] + "-00000000-" + parts[2]
+			theirs := parts[0] + "-" + strings.Repeat("0", len(parts[1])) + "-" + parts[2]
 			check(t, os.Rename(filepath.Join(dir, pin), filepath.Join(dir, theirs)))
 			editRegistry(t, dir, pin, theirs)
 		}

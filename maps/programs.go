@@ -6,6 +6,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/features"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
@@ -35,7 +36,7 @@ func (d *Datapath) Program(hook Hook) (*ebpf.Program, error) {
 		return nil, err
 	}
 	d.hooked[hook] = program
-	if d.carried != nil {
+	if d.carrying != nil {
 		err = d.carrySlots() // loading is slow, and the swap comes next
 	}
 	return program, err
@@ -48,6 +49,7 @@ func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {
 	constants := d.constants
 	constants.RawIp, constants.DryRun = v.rawIP, v.dryRun
 	constants.Traced = constants.Traced || v.dryRun
+	constants.Ipsec = v == hookVariants[Ingress] && features.HaveProgramHelper(ebpf.SchedCLS, asm.FnSkbGetXfrmState) == nil
 	d.object.Programs[v.function].Name = name
 
 	program, err := loadProgram(d.object, v.function, constants, d.maps)

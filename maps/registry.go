@@ -23,6 +23,9 @@ type registry struct {
 	Epoch  moment     `json:"epoch"`
 	Tables []pinName  `json:"tables"`
 
+	// Layouts lets another version read the tables.
+	Layouts layouts `json:"layouts"`
+
 	Capacity policy.Capacity `json:"capacity"`
 
 	// Rules starts with the one for packets that match none, which holds the built-in limits.

@@ -119,6 +119,21 @@ func TestChangedCapacityKeepsWhatHappensDuringTheSwap(t *testing.T) {
 	r.expect(window, overOwnLimit)
 }
 
+// The programs of the two directions cannot change at the same moment, and an agent may be killed in between.
+func TestRepliesAreKnownWhileTheDirectionsHaveDifferentTables(t *testing.T) {
+	const blocking = "block: 203.0.113.0/24\n"
+	r, server := newRig(t, blocking), addr("203.0.113.1")
+	next := r.prepare(withCapacity(5000) + blocking)
+	ahead := rig{&machine{State: r.State, datapath: next}, t}
+	ahead.program(maps.XDP)
+	ahead.program(maps.Egress)
+	r.commit(next, func() {
+		r.expect(ahead.ask(server), reply)
+		ahead.expect(r.ask(server), reply)
+		ahead.expect(udpTo(53, server), blocked)
+	})
+}
+
 func TestFailedSwapChangesNothing(t *testing.T) {
 	skipUnderEmulation(t)
 	r := newRig(t, reloadPolicy)

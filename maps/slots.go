@@ -74,3 +74,8 @@ func candidates(tag uint64, slots int) [2 * ways]int {
 	first, second := int(set)*ways, int(neighbour)*ways
 	return [...]int{first, first + 1, second, second + 1, first + 2, second + 2, first + 3, second + 3}
 }
+
+// horizonOf must agree with horizon_of.
+func horizonOf(tag uint64) uint64 {
+	return tag >> bpfobj.CTableLayoutTAG_HASH_SHIFT % uint64(bpfobj.CHorizonLayoutHORIZONS)
+}

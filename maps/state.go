@@ -23,6 +23,8 @@ import (
 // Methods that only read may run beside each other. All others need the State to themselves.
 type State struct {
 	object  *ebpf.CollectionSpec
+	layouts layouts // the object's
+	digests map[meaning]string
 	pins    pinDir
 	adopted bool
 	clock   *clock
@@ -43,8 +45,10 @@ type State struct {
 
 // Open adopts the state that is pinned in dir, which must be on a bpffs. If there is none it starts one, which the
 // first Commit pins.
-func Open(dir string) (*State, error) {
-	s, err := newState(pinDir(dir), false)
+func Open(dir string) (*State, error) { return open(pinDir(dir), false) }
+
+func open(dir pinDir, injectedClock bool) (*State, error) {
+	s, err := newState(dir, injectedClock)
 	if err != nil {
 		return nil, err
 	}
@@ -64,11 +68,18 @@ func newState(pins pinDir, injectedClock bool) (*State, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the datapath: %w", err)
 	}
+	layouts, digests, err := describeLayouts(object.Types)
+	if err != nil {
+		return nil, err
+	}
 	clock, err := newClock(object, injectedClock)
 	if err != nil {
 		return nil, err
 	}
-	s := &State{object: object, pins: pins, clock: clock, tables: map[pinName]*ebpf.Map{}, leases: map[int]lease{}}
+	s := &State{
+		object: object, layouts: layouts, digests: digests, pins: pins, clock: clock,
+		tables: map[pinName]*ebpf.Map{}, leases: map[int]lease{},
+	}
 	s.registry.Store(newRegistry(clock.epoch))
 	return s, nil
 }

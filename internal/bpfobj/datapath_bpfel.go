@@ -297,11 +297,12 @@ type CLoadConstants struct {
 	SharedLimits     bool
 	Reject           bool
 	Observe          bool
+	Ipsec            bool
 	RawIp            bool
 	InjectedClock    bool
 	Traced           bool
 	DryRun           bool
-	_                [4]byte
+	_                [3]byte
 }
 
 type COverride struct {

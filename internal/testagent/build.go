@@ -36,14 +36,35 @@ func ChaosBinary(tb testing.TB) string {
 	return path
 }
 
+// OtherLayoutBinary is Binary with every table laid out differently, as another version might. Building it takes clang.
+func OtherLayoutBinary(tb testing.TB) string {
+	tb.Helper()
+	path, err := buildOtherLayout()
+	check(tb, err)
+	return path
+}
+
 var (
 	build = sync.OnceValues(func() (string, error) {
 		if path := os.Getenv(BinaryVariable); path != "" {
 			return path, nil
 		}
-		return compile("xdplimit", "")
+		return compile("", "xdplimit", "")
 	})
-	buildForChaos = sync.OnceValues(func() (string, error) { return compile("xdplimit-chaos", "chaos") })
+	buildForChaos = sync.OnceValues(func() (string, error) { return compile("", "xdplimit-chaos", "chaos") })
+
+	buildOtherLayout = sync.OnceValues(func() (string, error) {
+		source, err := os.MkdirTemp("", "xdplimit-source-")
+		if err != nil {
+			return "", err
+		}
+		defer os.RemoveAll(source)
+		script := `"$(go list -m -f '{{.Dir}}')/scripts/copy-with-other-layout" "$0"`
+		if output, err := exec.Command("sh", "-c", script, source).CombinedOutput(); err != nil {
+			return "", fmt.Errorf("rearrange the tables: %w\n%s", err, output)
+		}
+		return compile(source, "xdplimit-other", "")
+	})
 
 	makeBuildDir = sync.OnceValue(func() (err error) {
 		if buildDir, err = os.MkdirTemp("", "xdplimit-test-"); err != nil {
@@ -53,13 +74,15 @@ var (
 	})
 )
 
-func compile(name, tags string) (string, error) {
+// compile builds the module in the source folder, or in the current one.
+func compile(source, name, tags string) (string, error) {
 	if err := makeBuildDir(); err != nil {
 		return "", err
 	}
 	path := filepath.Join(buildDir, name)
 	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-tags="+tags, "-o", path,
 		"github.com/xdplimit/xdplimit/cmd/xdplimit")
+	cmd.Dir = source
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build %s: %w\n%s", name, err, output)
 	}

@@ -1,0 +1,106 @@
+package maps
+
+import (
+	"sync/atomic"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// A carryPass goes once through an old table of slots, and brings the new one up to date with it.
+type carryPass struct {
+	kind      slotKind
+	rebasings map[int]rebasing // nil unless the slots are buckets on other clocks than ours
+	written   []uint64
+
+	from, fromExtra oldItems
+	to              view[bpfobj.CSlot]
+	toExtra         view[byte]
+	horizons        view[uint64]
+}
+
+func (p *carryPass) open(d *Datapath, name string, old predecessor) (err error) {
+	if p.from, err = old.open("slot"); err != nil {
+		return err
+	}
+	if p.to, err = openView[bpfobj.CSlot](d.maps[name]); err != nil {
+		return err
+	}
+	if p.kind.horizons != "" {
+		if p.horizons, err = openView[uint64](d.maps[p.kind.horizons]); err != nil {
+			return err
+		}
+	}
+	for _, extra := range d.predecessors(p.kind.extra) {
+		if extra.digest == old.digest && extra.size == old.size {
+			if p.fromExtra, err = extra.open(p.kind.extraType); err == nil {
+				p.toExtra, err = openView[byte](d.maps[p.kind.extra])
+			}
+		}
+	}
+	return err
+}
+
+func (p *carryPass) close() {
+	p.from.close()
+	p.fromExtra.close()
+	p.to.close()
+	p.toExtra.close()
+	p.horizons.close()
+}
+
+func (p *carryPass) run() {
+	extra := make([]byte, len(p.toExtra.items)/len(p.to.items))
+	for _, class := range []worth{mostWorth, someWorth} {
+		for i := range p.from.count() {
+			slot, ok := p.read(i)
+			if !ok || p.kind.worth(slot) != class {
+				continue
+			}
+			if len(extra) > 0 {
+				p.fromExtra.conversion.Apply(extra, p.fromExtra.at(i))
+			}
+			if horizons := p.horizons.items; horizons != nil {
+				raise(&horizons[horizonOf(slot.Tag)], timed(slot.State).expiry())
+			}
+			p.carry(slot, extra)
+		}
+	}
+}
+
+// read returns an old slot as our programs would have written it.
+func (p *carryPass) read(i int) (bpfobj.CSlot, bool) {
+	converted := readOld[bpfobj.CSlot](p.from, i)
+	slot, ok := readSlot(&converted)
+	if ok && p.rebasings != nil {
+		var rebase rebasing
+		rebase, ok = p.rebasings[ownerOf(slot)]
+		slot.State = rebase.apply(slot.State)
+	}
+	return slot, ok
+}
+
+// carry updates a slot's copy, unless new programs have got further with it, or gives it any unused place.
+func (p *carryPass) carry(slot bpfobj.CSlot, extra []byte) {
+	places := candidates(slot.Tag, len(p.to.items))
+	write := func(i int, over bpfobj.CSlot) {
+		copy(p.toExtra.items[i*len(extra):], extra)
+		p.written[i] = slot.State&^generationBit | over.Tag&generationBit
+		atomic.CompareAndSwapUint64(&p.to.items[i].State, over.State, p.written[i])
+	}
+	for _, i := range places {
+		if held, _ := readSlot(&p.to.items[i]); held.Tag^slot.Tag <= generationBit {
+			if held.State == p.written[i] || p.kind.isLater(slot.State, held.State) {
+				write(i, held)
+			}
+			return
+		}
+	}
+	// As in the datapath, the tag comes first, of another generation than the state.
+	claimed := bpfobj.CSlot{Tag: slot.Tag | generationBit}
+	for _, i := range places {
+		if atomic.CompareAndSwapUint64(&p.to.items[i].Tag, 0, claimed.Tag) {
+			write(i, claimed)
+			return
+		}
+	}
+}
