@@ -18,8 +18,14 @@ type checkReport struct {
 	Mode     policy.Mode   `json:"mode"`
 	Fleet    *checkedPart  `json:"fleet,omitempty"`
 	Rules    []checkedPart `json:"rules"`
-	Lists    []client.List `json:"lists"`
+	Lists    []checkedList `json:"lists"`
 	Warnings []string      `json:"warnings"`
+}
+
+type checkedList struct {
+	client.List
+
+	Headings []int `json:"heading_lines,omitempty"` // lines taken for a title or a header row
 }
 
 // checkedPart is a rule, or the fleet.
@@ -91,7 +97,15 @@ func (e *env) check(ctx context.Context, file string, fetch bool) (checkReport, 
 	if p.Fleet != nil {
 		result.Fleet = &checkedPart{Name: p.Fleet.Name, Description: p.Fleet.Describe()}
 	}
-	result.Lists, result.Warnings = agent.DescribeLists(lists.Sources())
+	sources := lists.Sources()
+	described, warnings := agent.DescribeLists(sources)
+	result.Lists, result.Warnings = make([]checkedList, len(sources)), warnings
+	for i, source := range sources {
+		result.Lists[i] = checkedList{described[i], source.Headings}
+		if source.IsEmptyFile() {
+			result.Warnings = append(result.Warnings, source.Source+" holds no address")
+		}
+	}
 	return result, nil
 }
 
@@ -106,7 +120,11 @@ func describeCheck(p *page, result checkReport) {
 	for _, rule := range result.Rules {
 		rule.describe(p, "Rule")
 	}
-	listTable.print(p, result.Lists)
+	var lists []client.List
+	for _, list := range result.Lists {
+		lists = append(lists, list.List)
+	}
+	listTable.print(p, lists)
 	p.labelled("Warning", result.Warnings)
 }
 

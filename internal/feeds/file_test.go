@@ -80,6 +80,18 @@ func TestSetsChangeExactlyWhenAddressesDo(t *testing.T) {
 	}
 }
 
+func TestAnEmptiedFileIsLoggedOnce(t *testing.T) {
+	f, log := open(t, "")
+	source := fileOf(t, "")
+	for _, text := range []string{"192.0.2.1\n", "", ""} {
+		must(0, os.WriteFile(source.File, []byte(text), 0o600))
+		f.Follow(must(f.Resolve(blocking(source))))
+	}
+	if n := strings.Count(log.String(), "holds no address"); n != 1 {
+		t.Errorf("said so %d times: %s", n, log)
+	}
+}
+
 func TestBadFilesAreErrors(t *testing.T) {
 	f, _ := open(t, "")
 	bad, huge, pipe := fileOf(t, "192.0.2.1\n192.0.2\n"), fileOf(t, ""), filepath.Join(t.TempDir(), "pipe")

@@ -46,6 +46,9 @@ func (s SourceStatus) Warnings() []string {
 	return append(warnings, s.omissions()...)
 }
 
+// IsEmptyFile reports a file without entries. It may be meant, or be what a failed export has left.
+func (s SourceStatus) IsEmptyFile() bool { return s.Source != "" && !s.IsURL && s.Entries == 0 }
+
 // omissions tells what the source lists that is not in force.
 func (s SourceStatus) omissions() []string {
 	omissions := slices.Clone(s.Problems)
@@ -108,6 +111,9 @@ func (f *Feeds) logNews(s *Snapshot) {
 		}
 		if now.Missing && !before.Missing {
 			f.log.Warn("a list has no copy yet, and counts as empty until it is fetched", "list", now.List, "source", now.Source)
+		}
+		if now.IsEmptyFile() && !before.IsEmptyFile() {
+			f.log.Warn("a list file holds no address", "list", now.List, "source", now.Source)
 		}
 		if len(now.Headings) > 0 && !slices.Equal(now.Headings, before.Headings) {
 			f.log.Info("took lines of a list for headings", "list", now.List, "source", now.Source, "lines", now.Headings)

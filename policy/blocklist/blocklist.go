@@ -131,7 +131,7 @@ func (c *collector) collect(r io.Reader) (*List, error) {
 
 var (
 	gzipMagic   = []byte{0x1f, 0x8b}
-	jsonOpening = regexp.MustCompile(`^\s*(\{|\[\s*["{\[\]])`)
+	jsonOpening = regexp.MustCompile(`^((?:\s*(?:#|;|//).*\n)*)\s*(?:\{|\[\s*["{\[\]])`) // after any comments
 	errHopeless = errors.New("this is no list")
 )
 
@@ -158,8 +158,12 @@ func (c *collector) read(r io.Reader) error {
 		r = &boundedReader{r: unpacked}
 	}
 	text := bufio.NewReaderSize(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxLineBytes)
-	if start, _ := text.Peek(4096); jsonOpening.Match(start) {
-		return readJSON(text, c)
+	start, _ := text.Peek(4096)
+	if opening := jsonOpening.FindSubmatch(start); opening != nil {
+		comments := opening[1]
+		linesAbove := bytes.Count(comments, []byte("\n"))
+		_, _ = text.Discard(len(comments)) // they are in the buffer
+		return readJSON(text, linesAbove, c)
 	}
 	err := readLines(text, c)
 	c.list.OpenEnded = c.list.OpenEnded && !gzipped

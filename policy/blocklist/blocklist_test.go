@@ -173,6 +173,7 @@ var refused = []struct {
 	{"{\"cidr\":\"192.0.2.1\"}\n{\"cidr\":\"192.0", 2, "cut off"},
 	{"[\"192.0.2.1\",\n", 2, "cut off"},
 	{"[\"192.0.2.1\"]\n\n<html>", 3, "not valid JSON"},
+	{"# exported\n\n// by hand\r\n[\"192.0.2.1\",\n]", 4, "extra comma"},
 	{"[\"192.0.2.1\"]]", 1, "not valid JSON"},
 }
 
@@ -267,4 +268,14 @@ func FuzzRead(f *testing.F) {
 			t.Errorf("%q reads as %s", &written, describe(again.Addresses))
 		}
 	})
+}
+
+func TestJSONBelowComments(t *testing.T) {
+	for _, above := range []string{"// exported\n", "# one\r\n\r\n  ; two [\"192.0.2.9\"]\r\n"} {
+		for _, json := range []string{`["192.0.2.1"]`, `{"cidr": "192.0.2.1"}`} {
+			if got := describe(read(t, above+json).Addresses); got != "192.0.2.1" {
+				t.Errorf("%q: got %s", above+json, got)
+			}
+		}
+	}
 }

@@ -18,7 +18,7 @@ const (
 
 var (
 	errDeep    = fmt.Errorf("the JSON is nested over %d levels deep", maxDepth)
-	errSyntax  = errors.New("not valid JSON")
+	errSyntax  = errors.New("not valid JSON; look for a missing or extra comma, quote or bracket")
 	errCutJSON = fmt.Errorf("the JSON is cut off: %w", io.ErrUnexpectedEOF)
 	errNoList  = errors.New("the JSON holds no address")
 )
@@ -29,7 +29,7 @@ type jsonWalker struct {
 	decoder *jsontext.Decoder
 	source  io.Reader
 	bytes   int64 // handed to the decoder
-	lines   int   // line ends among those
+	lines   int   // line ends among those, and above them
 	readErr error // as it was before the decoder wrapped it
 
 	records   [maxDepth + 1]record // one for each open object
@@ -37,8 +37,8 @@ type jsonWalker struct {
 	sawEmpty  bool                 // an empty array, which may be the list
 }
 
-func readJSON(text io.Reader, c *collector) error {
-	w := &jsonWalker{collector: c, source: text}
+func readJSON(text io.Reader, linesAbove int, c *collector) error {
+	w := &jsonWalker{collector: c, source: text, lines: linesAbove}
 	w.decoder = jsontext.NewDecoder(w, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
 	err := w.elements(0)
 	var syntax *jsontext.SyntacticError
