@@ -14,14 +14,20 @@ const never = time.Duration(math.MaxInt64)
 // before the oldest ban that it has not seen could end.
 type banWatch struct {
 	state    *maps.State
-	found    func(ban maps.AutoBan, at time.Duration)
 	shortest time.Duration // of the policy's bans
 
 	now, collected, due time.Duration
+	found               []datedBan
 }
 
-func newBanWatch(state *maps.State, p *policy.Policy, found func(maps.AutoBan, time.Duration)) banWatch {
-	w := banWatch{state: state, found: found, shortest: never, collected: -1, due: never}
+type datedBan struct {
+	maps.AutoBan
+
+	at time.Duration
+}
+
+func newBanWatch(state *maps.State, p *policy.Policy) banWatch {
+	w := banWatch{state: state, shortest: never, collected: -1, due: never}
 	for _, rule := range p.Rules {
 		if rule.Ban != nil {
 			w.shortest = min(w.shortest, rule.Ban.For)
@@ -48,8 +54,15 @@ func (w *banWatch) beforeMoveTo(next time.Duration) {
 func (w *banWatch) collect() {
 	for _, ban := range w.state.AutoBans() {
 		if at := w.now - ban.Age; at > w.collected {
-			w.found(ban, at)
+			w.found = append(w.found, datedBan{ban, at})
 		}
 	}
 	w.collected, w.due = w.now, never
+}
+
+// take returns the bans that were collected since the last call.
+func (w *banWatch) take() []datedBan {
+	found := w.found
+	w.found = nil
+	return found
 }

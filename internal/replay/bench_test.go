@@ -2,6 +2,7 @@ package replay
 
 import (
 	"bytes"
+	"syscall"
 	"testing"
 	"time"
 
@@ -35,11 +36,21 @@ func BenchmarkReplay(b *testing.B) {
 		b.Run(load.name, func(b *testing.B) {
 			file := load.capture().Pcap()
 			b.ReportAllocs()
+			before := cpuTime(b)
 			for b.Loop() {
 				_, err := Run(bytes.NewReader(file), p, sets, nil)
 				must(b, err)
 			}
 			b.ReportMetric(packets*float64(b.N)/b.Elapsed().Seconds(), "packets/s")
+			b.ReportMetric(packets*float64(b.N)/(cpuTime(b)-before).Seconds(), "packets/cpu-s")
 		})
 	}
+}
+
+// cpuTime is what the process has used so far, on all cores.
+func cpuTime(b *testing.B) time.Duration {
+	b.Helper()
+	var usage syscall.Rusage
+	must(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

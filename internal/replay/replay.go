@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"slices"
 	"time"
 
 	"go4.org/netipx"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/xdplimit/xdplimit/internal/replay/capture"
 	"github.com/xdplimit/xdplimit/maps"
@@ -30,7 +32,7 @@ func Run(input io.Reader, p *policy.Policy, sets []*addrset.Set, hosts *netipx.I
 		return nil, err
 	}
 	defer r.close()
-	return r.replay(reader)
+	return r.replay(reader, newTally(p))
 }
 
 // longestMemory is a silence that outlasts every bucket, ban and connection of a policy.
@@ -58,7 +60,14 @@ type replayer struct {
 	framer  capture.Framer
 	refused refusedFlows
 	bans    banWatch
-	tally   *tally
+	packets uint64 // run so far
+}
+
+// A batch is a window of packets, with what became of them.
+type batch struct {
+	packets   []capture.Packet
+	decisions []maps.Decision // by the index of the packet; zero for an outgoing one
+	bans      []datedBan
 }
 
 func load(p *policy.Policy, sets []*addrset.Set) (*replayer, error) {
@@ -70,8 +79,7 @@ func load(p *policy.Policy, sets []*addrset.Set) (*replayer, error) {
 	if err != nil {
 		return nil, errors.Join(err, state.Close())
 	}
-	r := &replayer{state: state, datapath: datapath, tally: newTally(p)}
-	r.bans = newBanWatch(state, p, r.tally.addBan)
+	r := &replayer{state: state, datapath: datapath, bans: newBanWatch(state, p)}
 	if err := datapath.Commit(func() error { return nil }); err != nil {
 		r.close()
 		return nil, err
@@ -84,38 +92,73 @@ func (r *replayer) close() {
 	r.state.Close()
 }
 
-func (r *replayer) replay(reader *capture.Reader) (*Report, error) {
-	for p := range reader.Packets() {
-		r.bans.beforeMoveTo(p.Time)
-		r.state.SetTime(p.Time)
-		run := r.receive
-		if p.Outgoing {
-			run = r.send
+// replay spends most of its time in the kernel, which must see the packets one by one. So while one batch is there,
+// it adds up the one before, and reads the one after.
+func (r *replayer) replay(reader *capture.Reader, tally *tally) (*Report, error) {
+	var kernel errgroup.Group
+	running, done := new(batch), new(batch)
+	for packets := range reader.Windows() {
+		if err := kernel.Wait(); err != nil {
+			return nil, err
 		}
-		if err := run(p); err != nil {
-			return nil, fmt.Errorf("packet %d: %w", reader.Summary().Packets, err)
-		}
+		running, done = done, running
+		running.packets = packets
+		kernel.Go(func() error { return r.run(running) })
+		tally.addPackets(done.packets, done.decisions)
+		tally.addBans(done.bans)
+	}
+	if err := kernel.Wait(); err != nil {
+		return nil, err
 	}
 	r.bans.collect()
+	tally.addPackets(running.packets, running.decisions)
+	tally.addBans(append(running.bans, r.bans.take()...))
 
 	health, err := r.state.Health()
 	if err != nil {
 		return nil, err
 	}
-	report := r.tally.report(reader.Summary())
+	report := tally.report(reader.Summary())
 	report.Warn(health.SourceEvictions, "Sources pushed out of a full table", "Raise `sources` in `capacity` to hold them")
 	report.Warn(health.FlowEvictions, "Flows pushed out of a full table", "Raise `flows` in `capacity` to hold them")
 	report.Warn(health.AutoBansWithoutRoom, "Bans that found no room", "Raise `sources` in `capacity` to hold them")
 	return report, nil
 }
 
-// receive counts a packet once. If it takes several frames, it has the verdict of the first that does not pass.
-func (r *replayer) receive(p *capture.Packet) error {
+// run puts a batch's packets through the datapath, and fills in the rest of it.
+func (r *replayer) run(b *batch) (err error) {
+	const prefetched = 64
+	b.decisions = slices.Grow(b.decisions[:0], len(b.packets))
+	for i := range b.packets {
+		if i%prefetched == 0 {
+			r.refused.memo.Prefetch(b.packets[i:min(i+prefetched, len(b.packets))])
+		}
+		p := &b.packets[i]
+		r.packets++
+		r.bans.beforeMoveTo(p.Time)
+		r.state.SetTime(p.Time)
+		var decision maps.Decision
+		if p.Outgoing {
+			err = r.send(p)
+		} else {
+			decision, err = r.receive(p)
+		}
+		if err != nil {
+			return fmt.Errorf("packet %d: %w", r.packets, err)
+		}
+		b.decisions = append(b.decisions, decision)
+	}
+	b.bans = r.bans.take()
+	return nil
+}
+
+// receive judges a packet once. If it takes several frames, it has the verdict of the first that does not pass.
+func (r *replayer) receive(p *capture.Packet) (maps.Decision, error) {
 	outcome := maps.Decision{Verdict: maps.Pass}
 	for frame := range r.framer.Frames(p) {
 		decision, err := r.datapath.Trace(maps.XDP, frame)
 		if err != nil {
-			return err
+			return maps.Decision{}, err
 		}
 		if decision.Reason == maps.ReasonSourceLimit {
 			r.bans.mayHaveBanned()
@@ -125,8 +168,7 @@ func (r *replayer) receive(p *capture.Packet) error {
 		}
 	}
 	r.refused.note(p, isDropped(outcome.Verdict))
-	r.tally.addPacket(p, outcome)
-	return nil
+	return outcome, nil
 }
 
 // egressBytes is within the one page that a test run of a tc program takes. The program goes by the IP header's length.

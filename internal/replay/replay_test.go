@@ -140,6 +140,22 @@ func TestEveryBanIsReportedOnce(t *testing.T) {
 	}
 }
 
+// The capture is several windows long, and every window has refusals, bans and packets of the host's.
+func TestALongCaptureIsCountedExactly(t *testing.T) {
+	const rounds, knocks = 20, 6000
+	var c tc.Capture
+	for round := range rounds {
+		at := time.Duration(round) * time.Hour
+		knock(&c, alice, at, 0, knocks)
+		c.Add(at, tc.SYN(bob, 1024, tc.Web).Reversed())
+	}
+	report := run(t, "rules: [{name: web, limits: [{connections: 1/min}], ban: {after: 2, for: 1s, max: 1s}}]", c.Pcap())
+	expect(t, report, rounds, Counts{Passed: rounds, Dropped: rounds * (knocks - 1)})
+	if want := []Source{{alice.String(), rounds * (knocks - 1), rounds, 0}}; !slices.Equal(report.Rules[0].Sources, want) {
+		t.Errorf("got %+v, want %+v", report.Rules[0].Sources, want)
+	}
+}
+
 func TestAFloodOfForgedSourcesHidesNoAbuser(t *testing.T) {
 	c := tc.Flood(10*followedSources, 10*time.Second)
 	knock(&c, alice, 0, 10*time.Millisecond, 1000)

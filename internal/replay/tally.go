@@ -48,20 +48,29 @@ func newTally(p *policy.Policy) *tally {
 	return t
 }
 
-func (t *tally) addPacket(p *capture.Packet, d maps.Decision) {
-	rule := t.byName[d.Rule]
-	outcome := rule.outcome(d)
-	outcome.Packets++
-	outcome.Bytes += uint64(p.Length)
-	if d.Verdict != maps.Pass && p.IP {
-		rule.source(p.Sender(), 1, p.Time).refused++
+// addPackets counts the incoming packets, each with the decision of the same index.
+func (t *tally) addPackets(packets []capture.Packet, decisions []maps.Decision) {
+	for i, d := range decisions {
+		p := &packets[i]
+		if p.Outgoing {
+			continue
+		}
+		rule := t.byName[d.Rule]
+		outcome := rule.outcome(d)
+		outcome.Packets++
+		outcome.Bytes += uint64(p.Length)
+		if d.Verdict != maps.Pass && p.IP {
+			rule.source(p.Sender(), 1, p.Time).refused++
+		}
 	}
 }
 
-func (t *tally) addBan(ban maps.AutoBan, at time.Duration) {
-	rule := t.byName[ban.Rule]
-	rule.bans++
-	rule.source(ban.Source, banWeight, at).bans++
+func (t *tally) addBans(bans []datedBan) {
+	for _, ban := range bans {
+		rule := t.byName[ban.Rule]
+		rule.bans++
+		rule.source(ban.Source, banWeight, ban.at).bans++
+	}
 }
 
 func (r *ruleTally) outcome(d maps.Decision) *Outcome {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"iter"
+	"slices"
 	"time"
 
 	"go4.org/netipx"
@@ -40,15 +41,27 @@ type Options struct {
 
 // Reader reads one capture.
 type Reader struct {
-	file   *file
-	clock  clock
-	hosts  hosts
-	window []Packet
-	heads  []byte // of the window's packets
-	end    error  // why there is no further window
+	file           *file
+	clock          clock
+	hosts          hosts
+	filling, other window
+	end            error // why there is no further window
 
 	packets, outgoing                 uint64
 	headless, merged, local, unhosted uint64 // packets that deserve a warning
+}
+
+type window struct {
+	packets []Packet
+	heads   []byte // of the packets
+}
+
+func (w *window) reset() {
+	w.packets, w.heads = slices.Grow(w.packets[:0], windowPackets), slices.Grow(w.heads[:0], windowBytes)
+}
+
+func (w *window) isFull() bool {
+	return len(w.packets) == windowPackets || len(w.heads)+maxHead > windowBytes
 }
 
 // NewReader starts to read pcap or pcapng, plain or gzipped. It fails for a stream that is no such capture, or whose
@@ -60,9 +73,9 @@ func NewReader(input io.Reader, options Options) (*Reader, error) {
 	}
 	r := &Reader{
 		file: f, clock: clock{maxGap: options.MaxGap},
-		hosts:  hosts{given: options.Hosts, marked: addressSet{}, inferred: addressSet{}},
-		window: make([]Packet, 0, windowPackets), heads: make([]byte, 0, windowBytes),
+		hosts: hosts{given: options.Hosts, marked: addressSet{}, inferred: addressSet{}},
 	}
+	r.filling.reset()
 	if first, err := f.next(); err != nil {
 		r.end = err
 	} else if err := r.add(first); err != nil {
@@ -71,24 +84,41 @@ func NewReader(input io.Reader, options Options) (*Reader, error) {
 	return r, nil
 }
 
-// Packets yields each packet, which lasts until the next. Summary then says whether the capture ended early.
+// Windows yields the packets many at a time. Each window lasts until the one after the next is asked for, so that it
+// can be worked on while the next is read. Summary then says whether the capture ended early.
+func (r *Reader) Windows() iter.Seq[[]Packet] {
+	return func(yield func([]Packet) bool) {
+		for r.fill(); len(r.filling.packets) > 0; r.fill() {
+			packets := r.filling.packets
+			r.hosts.direct(packets)
+			for i := range packets {
+				packets[i].hashFlow()
+				r.count(&packets[i])
+			}
+			if !yield(packets) {
+				return
+			}
+			r.filling, r.other = r.other, r.filling
+			r.filling.reset()
+		}
+	}
+}
+
+// Packets is Windows for a caller that takes one packet at a time.
 func (r *Reader) Packets() iter.Seq[*Packet] {
 	return func(yield func(*Packet) bool) {
-		for r.fill(); len(r.window) > 0; r.fill() {
-			r.hosts.direct(r.window)
-			for i := range r.window {
-				r.count(&r.window[i])
-				if !yield(&r.window[i]) {
+		for packets := range r.Windows() {
+			for i := range packets {
+				if !yield(&packets[i]) {
 					return
 				}
 			}
-			r.window, r.heads = r.window[:0], r.heads[:0]
 		}
 	}
 }
 
 func (r *Reader) fill() {
-	for r.end == nil && len(r.window) < windowPackets && len(r.heads)+maxHead <= windowBytes {
+	for r.end == nil && !r.filling.isFull() {
 		var rec record
 		if rec, r.end = r.file.next(); r.end == nil {
 			r.end = r.add(rec)
@@ -105,13 +135,14 @@ func (r *Reader) add(rec record) error {
 	if now > maxTime {
 		return errors.New("its timestamps run on for over 15 years")
 	}
-	start := len(r.heads)
-	r.heads = append(append(r.heads, header[:]...), rec.data[:min(len(rec.data), maxHead-ethernetLength)]...)
-	p := Packet{Time: now, Length: min(rec.length, maxLength), head: r.heads[start:], direction: rec.direction}
+	w := &r.filling
+	start := len(w.heads)
+	w.heads = append(append(w.heads, header[:]...), rec.data[:min(len(rec.data), maxHead-ethernetLength)]...)
+	p := Packet{Time: now, Length: min(rec.length, maxLength), head: w.heads[start:], direction: rec.direction}
 	if !p.parse() && ethernetLength+len(rec.data) < rec.length {
 		r.headless++
 	}
-	r.heads, r.window = r.heads[:start+len(p.head)], append(r.window, p)
+	w.heads, w.packets = w.heads[:start+len(p.head)], append(w.packets, p)
 	return nil
 }
 

@@ -5,8 +5,8 @@ import "hash/maphash"
 // FlowMemo keeps a note for each recent flow, in constant memory: a new flow may take an old one's place. The zero
 // value is ready.
 type FlowMemo[Note any] struct {
-	seed  maphash.Seed
-	slots []flowSlot[Note]
+	slots   []flowSlot[Note]
+	fetched uint64 // keeps the compiler from dropping the loads of Prefetch
 }
 
 type flowSlot[Note any] struct {
@@ -19,10 +19,9 @@ const memoSlots = 1 << 18
 // Put records a note about the packet's flow.
 func (m *FlowMemo[Note]) Put(p *Packet, note Note) {
 	if m.slots == nil {
-		m.seed, m.slots = maphash.MakeSeed(), make([]flowSlot[Note], memoSlots)
+		m.slots = make([]flowSlot[Note], memoSlots)
 	}
-	hash := maphash.Comparable(m.seed, p.flow())
-	m.slots[hash%memoSlots] = flowSlot[Note]{hash, note}
+	m.slots[p.flowHash%memoSlots] = flowSlot[Note]{p.flowHash, note}
 }
 
 // Find returns the note about the packet's flow, which the caller may change, or nil.
@@ -30,12 +29,27 @@ func (m *FlowMemo[Note]) Find(p *Packet) *Note {
 	if m.slots == nil {
 		return nil
 	}
-	hash := maphash.Comparable(m.seed, p.flow())
-	if slot := &m.slots[hash%memoSlots]; slot.hash == hash {
+	if slot := &m.slots[p.flowHash%memoSlots]; slot.hash == p.flowHash {
 		return &slot.note
 	}
 	return nil
 }
+
+// Prefetch brings the notes of a few packets into the processor's cache. Misses that are taken together cost little
+// more than one.
+func (m *FlowMemo[Note]) Prefetch(packets []Packet) {
+	if m.slots == nil {
+		return
+	}
+	for i := range packets {
+		m.fetched ^= m.slots[packets[i].flowHash%memoSlots].hash
+	}
+}
+
+var flowSeed = maphash.MakeSeed()
+
+// hashFlow needs the packet's direction.
+func (p *Packet) hashFlow() { p.flowHash = maphash.Comparable(flowSeed, p.flow()) }
 
 // A flow is a five-tuple as the host sees it, the same in both directions.
 type flow struct {

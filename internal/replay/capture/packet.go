@@ -29,6 +29,7 @@ type Packet struct {
 	tcpFlags, hopLimit uint8
 	laterFragment      bool
 	direction          direction // as the capture marks it
+	flowHash           uint64
 }
 
 // Sender returns the source as limits count it by default: an IPv4 address, or an IPv6 /64.

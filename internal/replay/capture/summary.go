@@ -24,7 +24,7 @@ type Summary struct {
 	Warnings   []string `json:"warnings"`
 }
 
-// Summary describes the packets that have been yielded.
+// Summary describes the windows that have been yielded.
 func (r *Reader) Summary() Summary {
 	s := Summary{
 		Packets: r.packets, Outgoing: r.outgoing, Start: printable(r.clock.first), End: printable(r.clock.last),
