@@ -26,12 +26,12 @@ static __always_inline void *turned_around(struct mac_addresses *macs)
 	return macs;
 }
 
-// The padding that Ethernet needs stays.
+// The padding that Ethernet needs stays, since not every driver adds it to what XDP sends.
 static __always_inline __u32 reset_frame_length(const struct packet *p, __u32 reset_length, __u32 frame_length)
 {
 	__u32 length = p->network_offset + reset_length;
 
-	return length < ETH_ZLEN && p->network_offset && frame_length >= ETH_ZLEN ? ETH_ZLEN : length;
+	return length < ETH_ZLEN && frame_length >= ETH_ZLEN ? ETH_ZLEN : length;
 }
 
 __global bool xdp_rewrite_as_reset(struct xdp_md *ctx, const struct packet *p)
@@ -192,12 +192,13 @@ __global bool skb_rewrite_as_reset(struct __sk_buff *skb, const struct packet *p
 		return false;
 
 	// The SYN may have left its checksum for a device to finish. The helper knows which part that device wants.
+	// It sums to the end of the frame, so any padding is left for its driver to add.
 	__u32 check = p->network_offset + length - sizeof(struct tcphdr) + offsetof(struct tcphdr, check);
 
 	return !bpf_skb_store_bytes(skb, p->network_offset, &reset.headers, length, BPF_F_INVALIDATE_HASH) &&
 	       !bpf_l4_csum_replace(skb, check, 0, reset.pseudo_sum, BPF_F_PSEUDO_HDR) &&
 	       !bpf_l4_csum_replace(skb, check, 0, reset.header_sum, 0) &&
-	       !bpf_skb_change_tail(skb, reset_frame_length(p, length, skb->len), 0);
+	       !bpf_skb_change_tail(skb, p->network_offset + length, 0);
 }
 
 static __always_inline long skb_load(void *skb, void *to, __u32 length)

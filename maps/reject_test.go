@@ -24,7 +24,9 @@ func (r rig) resetFor(hook maps.Hook, p testframe.Packet) *layers.TCP {
 	code, err := r.program(hook).Run(&run)
 	check(r.t, err)
 	r.equal("return code", int(code), map[maps.Hook]int{maps.XDP: xdpTx, maps.Ingress: tcRedirect}[hook])
-	r.between("length", len(run.DataOut), 60, len(question))
+	if hook == maps.XDP { // what tc sends is padded by the driver
+		r.between("length", len(run.DataOut), 60, len(question))
+	}
 
 	tags := question[12 : testframe.EthernetHeader+4*p.VLANs]
 	if !bytes.HasPrefix(run.DataOut, slices.Concat(question[6:12], question[:6], tags)) {
