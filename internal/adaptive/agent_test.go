@@ -41,10 +41,11 @@ func newPortsLab(t *testing.T) *lab {
 
 func TestKilledAgentLeavesTheConfiguredLimits(t *testing.T) {
 	l := newPortsLab(t)
-	l.newKnob()
-	// The long wait between readings keeps the second rule from probing at the moment of the kill.
-	guarded := "adapt: {signal: " + knobSignal + ", every: 1s, min: 0.8, guard_after: 1s}"
-	agent := l.start("%s", ruleOn(80, adapting("min: 0.25"))+ruleOn(81, guarded)+ruleOn(82, "warm_up: 1h"))
+	// This signal is always over target, and no slow answer can lose it and so end the cut. The long wait between
+	// readings keeps the second rule from probing at the moment of the kill.
+	const cut = "adapt: {signal: {memory: 0.0001}, every: 100ms, min: 0.25}"
+	const guarded = "adapt: {signal: {memory: 0.0001}, every: 1s, min: 0.8, guard_after: 1s}"
+	agent := l.start("%s", ruleOn(80, cut)+ruleOn(81, guarded)+ruleOn(82, "warm_up: 1h"))
 	l.Await("the cut and the guard", func() bool {
 		rules := l.Status().Adaptive
 		return rules[0].Scale == 0.25 && rules[1].Guard == client.GuardClosed
@@ -159,7 +160,7 @@ func TestGuard(t *testing.T) {
 	l := newPortsLab(t)
 	const allowBob = "%s\nallow: %s"
 	agent := l.start(allowBob, ruleOn(80, "")+ruleOn(81, "essential: true"), bob)
-	open, err := l.dial(alice, web, time.Minute)
+	open, err := l.dial(alice, web)
 	must(t, err)
 
 	l.holds(l.Run("guard", "on"), "1 rule (port80)")

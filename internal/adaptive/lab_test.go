@@ -2,6 +2,7 @@ package adaptive_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -10,6 +11,7 @@ import (
 	"os"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -82,8 +84,8 @@ func (l *lab) awaitState(state client.AdaptiveState) {
 	l.Await(string(state), func() bool { return l.rule().State == state })
 }
 
-func (l *lab) dial(from netip.Addr, to netip.AddrPort, patience time.Duration) (*net.TCPConn, error) {
-	ctx, cancel := context.WithTimeout(l.t.Context(), patience)
+func (l *lab) dial(from netip.Addr, to netip.AddrPort) (*net.TCPConn, error) {
+	ctx, cancel := context.WithTimeout(l.t.Context(), time.Minute)
 	defer cancel()
 	conn, err := l.pair.Client.DialTCP(ctx, from, to)
 	if err == nil {
@@ -92,10 +94,13 @@ func (l *lab) dial(from netip.Addr, to netip.AddrPort, patience time.Duration) (
 	return conn, err
 }
 
-// admitted tries to connect some times, and returns how often it could. The rule must reject what it refuses.
+// admitted tries to connect some times, and returns how often it could. The rule must reject what it refuses,
+// so that a slow machine cannot pass for a refusal.
 func (l *lab) admitted(from netip.Addr, to netip.AddrPort, tries int) (admitted int) {
+	l.t.Helper()
 	for range tries {
-		if _, err := l.dial(from, to, 900*time.Millisecond); err == nil {
+		if _, err := l.dial(from, to); !errors.Is(err, syscall.ECONNREFUSED) {
+			must(l.t, err)
 			admitted++
 		}
 	}

@@ -1,11 +1,8 @@
 package adaptive_test
 
 import (
-	"bufio"
 	"context"
 	"flag"
-	"fmt"
-	"net/http"
 	"net/netip"
 	"os"
 	"slices"
@@ -44,26 +41,6 @@ const (
       every: 1s`
 )
 
-// A slowServer starts one request in each slot of time, and the others queue. It only sleeps, so its capacity does
-// not depend on the machine.
-type slowServer struct {
-	latency prometheus.Histogram
-
-	mu       sync.Mutex
-	nextSlot time.Time
-}
-
-func (s *slowServer) ServeHTTP(http.ResponseWriter, *http.Request) {
-	const work = 50 * time.Millisecond
-	arrived := time.Now()
-	s.mu.Lock()
-	wait := max(s.nextSlot.Sub(arrived), 0)
-	s.nextSlot = arrived.Add(wait + time.Second/capacity)
-	s.mu.Unlock()
-	time.Sleep(wait + work)
-	s.latency.Observe(time.Since(arrived).Seconds())
-}
-
 // A second is what happened in one second of a run.
 type second struct {
 	offered, served float64
@@ -92,7 +69,7 @@ func TestOverload(t *testing.T) {
 
 func overload(t *testing.T, controller string) (seconds []second) {
 	t.Helper()
-	server := &slowServer{latency: prometheus.NewHistogram(prometheus.HistogramOpts{
+	server := &slowServer{taken: map[time.Time]bool{}, latency: prometheus.NewHistogram(prometheus.HistogramOpts{
 		Name: "request_seconds", Buckets: prometheus.ExponentialBucketsRange(0.05, 20, 60),
 	})}
 	registry := prometheus.NewRegistry()
@@ -103,46 +80,33 @@ func overload(t *testing.T, controller string) (seconds []second) {
 	l.start(overloadPolicy, configured, testprom.URL, target, controller)
 	testprom.Start(t, l.pair.Server, testprom.Config{Jobs: map[string]netip.AddrPort{"web": exporter}})
 
-	var requests sync.WaitGroup
-	defer requests.Wait()
-	var served atomic.Int64
+	// The load has a goroutine of its own, so that it never waits for the agent's status.
+	ctx, stop := context.WithCancel(t.Context())
+	var load sync.WaitGroup
+	defer load.Wait()
+	defer stop()
+	var served [longestRun]atomic.Int64
 	start := time.Now()
+	load.Go(func() {
+		if err := l.pair.Client.Do(func() error { return offer(ctx, start, &served) }); err != nil {
+			t.Error(err)
+		}
+	})
 	for n := 0; n < longestRun && (n <= overloadEnd || seconds[n-1].state != client.Active); n++ {
-		offered := capacity / 2
-		if overloadStart <= n && n < overloadEnd {
-			offered = 3 * capacity
-		}
-		for i := range offered {
-			time.Sleep(time.Until(start.Add(time.Duration(n*offered+i+1) * time.Second / time.Duration(offered))))
-			requests.Go(func() {
-				if l.request() {
-					served.Add(1)
-				}
-			})
-		}
+		time.Sleep(time.Until(start.Add(time.Duration(n+1) * time.Second)))
 		rule := l.rule()
-		s := second{offered: float64(offered), served: float64(served.Swap(0)), limit: rule.Scale * configured}
-		if s.state = rule.State; rule.Signals[0].Value != nil {
-			s.p99 = *rule.Signals[0].Value
+		s := second{offered: float64(offeredIn(n)), limit: rule.Scale * configured, state: rule.State}
+		if p99 := rule.Signals[0].Value; p99 != nil {
+			s.p99 = *p99
 		}
 		seconds = append(seconds, s)
 	}
-	return seconds
-}
-
-// request is that of a client who gives up before it would send a second SYN, and then waits long for the answer.
-func (l *lab) request() (served bool) {
-	ctx, cancel := context.WithTimeout(l.t.Context(), 900*time.Millisecond)
-	defer cancel()
-	conn, err := l.pair.Client.DialTCP(ctx, netip.Addr{}, web)
-	if err != nil {
-		return false
+	stop()
+	load.Wait()
+	for n := range seconds {
+		seconds[n].served = float64(served[n].Load())
 	}
-	defer conn.Close()
-	defer time.AfterFunc(15*time.Second, func() { conn.Close() }).Stop()
-	fmt.Fprint(conn, "GET / HTTP/1.0\r\n\r\n")
-	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
-	return err == nil && response.Body.Close() == nil && response.StatusCode == http.StatusOK
+	return seconds
 }
 
 type run struct {
@@ -174,7 +138,7 @@ func (r run) check(t *testing.T) {
 	if whole < 0.8 {
 		t.Error("throughput should have been over 80% of capacity")
 	}
-	if settled < 0.6 { // one stall of the machine costs a cut
+	if settled < 0.6 { // AIMD may still be climbing out of its dip
 		t.Error("the limit should have climbed back towards capacity")
 	}
 	if last := r.seconds[len(r.seconds)-1]; last.limit != configured || last.p99 > target {
