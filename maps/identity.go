@@ -74,7 +74,8 @@ func (s *succession) rule(rule policy.Rule, before *ruleEntry, observing bool) r
 		before = &ruleEntry{Slot: takeNext(&s.next.LastSlot, ruleSlots, s.takenSlots)}
 	}
 	entry := ruleEntry{Name: rule.Name, Slot: before.Slot, Idle: rule.IdleTCP}
-	ancestors := pairLimits(rule.Limits, before.Limits)
+	configured := func(l limitEntry) policy.Limit { return l.Configured }
+	ancestors := policy.PairLimits(rule.Limits, before.Limits, configured, sameKind)
 
 	// A connection has a seat in all of its rule's `concurrent` limits or in none. So if they change, all start afresh.
 	// They do in new tables too: a copy would keep the seats of connections that close while it is made.
@@ -87,7 +88,7 @@ func (s *succession) rule(rule policy.Rule, before *ruleEntry, observing bool) r
 		next := limitEntry{Configured: limit, Observed: limit.Observe || observing, Column: -1}
 		if old := ancestors[i]; old != nil {
 			next.Column = old.Column
-			if old.Override != nil && sameAmounts(old.Configured, limit) {
+			if old.Override != nil && old.Configured.SameAmounts(limit) {
 				next.Override = withAmounts(limit, *old.Override)
 			}
 			keepsState := next.Observed || !old.Observed // debts that were only observed are not enforced
@@ -131,34 +132,9 @@ func sameKind(a, b policy.Limit) bool {
 	return a.Counts == b.Counts && a.Per == b.Per && a.Prefix == b.Prefix && a.Algorithm == b.Algorithm
 }
 
-func sameAmounts(a, b policy.Limit) bool { return a.Rate == b.Rate && a.Burst == b.Burst }
-
 func withAmounts(limit, amounts policy.Limit) *policy.Limit {
 	limit.Rate, limit.Burst = amounts.Rate, amounts.Burst
 	return &limit
-}
-
-// pairLimits finds each limit's ancestor, or nil. Among several of one kind, the most alike pair up first.
-func pairLimits(limits []policy.Limit, before []limitEntry) []*limitEntry {
-	ancestors := make([]*limitEntry, len(limits))
-	for _, alike := range []func(a, b policy.Limit) bool{
-		func(a, b policy.Limit) bool { return a == b },
-		sameAmounts,
-		func(a, b policy.Limit) bool { return a.Observe == b.Observe && a.Rate.Period == b.Rate.Period },
-		func(a, b policy.Limit) bool { return a.Observe == b.Observe },
-		sameKind,
-	} {
-		for i, limit := range limits {
-			for j := range before {
-				old := &before[j]
-				if ancestors[i] == nil && !slices.Contains(ancestors, old) &&
-					sameKind(limit, old.Configured) && alike(limit, old.Configured) {
-					ancestors[i] = old
-				}
-			}
-		}
-	}
-	return ancestors
 }
 
 func sameConcurrent(limits []policy.Limit, ancestors []*limitEntry, before []limitEntry) bool {

@@ -156,6 +156,32 @@ func TestAnyReadingsKeepTheScaleInBounds(t *testing.T) {
 	})
 }
 
+func TestEachRaisedLimitClimbsFromItsOwnRate(t *testing.T) {
+	limit := func(count uint64, period time.Duration) policy.Limit {
+		return policy.Limit{Counts: policy.Packets, Rate: policy.Rate{Count: count, Period: period}, Burst: count}
+	}
+	window, observed := limit(20, time.Second), limit(10, time.Second)
+	window.Algorithm, observed.Observe = policy.SlidingWindow, true
+	for name, c := range map[string]struct {
+		before, after []policy.Limit
+		want          float64 // the first one's share
+	}{
+		"reordered": {
+			[]policy.Limit{limit(60, time.Minute), limit(10, time.Second)},
+			[]policy.Limit{limit(20, time.Second), limit(120, time.Minute)},
+			0.5,
+		},
+		"another algorithm": {[]policy.Limit{limit(10, time.Second)}, []policy.Limit{window}, 0.5},
+		"only observed":     {[]policy.Limit{observed}, []policy.Limit{limit(20, time.Second)}, 1},
+	} {
+		now := time.Now()
+		warm := planRamps(policy.Rule{}, c.before, nil, now)
+		if got := planRamps(policy.Rule{WarmUp: time.Minute}, c.after, warm, now)[0].ramp.at(now); got != c.want {
+			t.Errorf("%s: starts at %v, want %v", name, got, c.want)
+		}
+	}
+}
+
 func TestRamps(t *testing.T) {
 	perRule := func(rates ...uint64) []policy.Limit {
 		limits := make([]policy.Limit, len(rates))

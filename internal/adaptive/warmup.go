@@ -1,7 +1,6 @@
 package adaptive
 
 import (
-	"slices"
 	"time"
 
 	"github.com/xdplimit/xdplimit/policy"
@@ -28,10 +27,12 @@ type rampedLimit struct {
 	ramp ramp
 }
 
+func (l rampedLimit) limit() policy.Limit { return l.Limit }
+
 // planRamps gives a rule's limits their ramps. Before is empty for a new rule.
 func planRamps(rule policy.Rule, limits []policy.Limit, before []rampedLimit, now time.Time) []rampedLimit {
 	planned := make([]rampedLimit, len(limits))
-	for i, old := range pair(limits, before) {
+	for i, old := range policy.PairLimits(limits, before, rampedLimit.limit, limitsTheSame) {
 		next := &planned[i]
 		next.Limit = limits[i]
 		switch {
@@ -50,20 +51,8 @@ func planRamps(rule policy.Rule, limits []policy.Limit, before []rampedLimit, no
 	return planned
 }
 
-// pair finds what each limit was before, or nil. Order does not matter: those with the same rate pair up first.
-func pair(limits []policy.Limit, before []rampedLimit) []*rampedLimit {
-	paired := make([]*rampedLimit, len(limits))
-	for _, anyRate := range []bool{false, true} {
-		for i, limit := range limits {
-			for j := range before {
-				old := &before[j]
-				alike := old.Counts == limit.Counts && old.Per == limit.Per && old.Observe == limit.Observe &&
-					(anyRate || old.Rate == limit.Rate)
-				if alike && paired[i] == nil && !slices.Contains(paired, old) {
-					paired[i] = old
-				}
-			}
-		}
-	}
-	return paired
+// limitsTheSame is looser than the kernel's test, since a server feels a raised rate whatever its prefix or algorithm.
+// But a rate that was only observed is none to climb from.
+func limitsTheSame(a, b policy.Limit) bool {
+	return a.Counts == b.Counts && a.Per == b.Per && a.Observe == b.Observe
 }
