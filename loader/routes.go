@@ -1,11 +1,9 @@
 package loader
 
 import (
-	"fmt"
 	"time"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
+	"github.com/xdplimit/xdplimit/internal/routing"
 )
 
 // routes says which interfaces, by index, lead off the host's own links.
@@ -15,43 +13,21 @@ type routes struct {
 	count    int          // of all routes
 }
 
-func (r *routes) add(route netlink.Route) {
-	r.count++
-	if route.Type != unix.RTN_UNICAST {
-		return
+func listRoutes() (routes, error) {
+	summary, err := routing.Read()
+	if err != nil {
+		return routes{}, err
 	}
-	isDefault := route.Dst == nil
-	if !isDefault {
-		length, _ := route.Dst.Mask.Size()
-		isDefault = length == 0
-	}
-	hops := route.MultiPath
-	if len(hops) == 0 {
-		hops = []*netlink.NexthopInfo{{LinkIndex: route.LinkIndex, Gw: route.Gw, Via: route.Via}}
-	}
-	for _, hop := range hops {
-		if hop.LinkIndex == loopbackIndex {
+	found := routes{defaults: map[int]bool{}, exits: map[int]bool{}, count: summary.Routes}
+	for hop := range summary.Hops {
+		if hop.Interface == loopbackIndex || hop.MPLS {
 			continue
 		}
-		if isDefault && route.Table == unix.RT_TABLE_MAIN {
-			r.defaults[hop.LinkIndex] = true
+		if hop.Default && hop.Main {
+			found.defaults[hop.Interface] = true
 		}
-		if isDefault || hop.Gw != nil || hop.Via != nil {
-			r.exits[hop.LinkIndex] = true
-		}
-	}
-}
-
-func listRoutes() (routes, error) {
-	found := routes{defaults: map[int]bool{}, exits: map[int]bool{}}
-	everyTable := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
-	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
-		err := netlink.RouteListFilteredIter(family, everyTable, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
-			found.add(route)
-			return true
-		})
-		if err != nil {
-			return routes{}, fmt.Errorf("list the routes: %w", err)
+		if hop.Default || hop.Gateway.IsValid() {
+			found.exits[hop.Interface] = true
 		}
 	}
 	return found, nil

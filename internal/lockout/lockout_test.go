@@ -89,8 +89,10 @@ func TestCheckBans(t *testing.T) {
 
 func TestGatewaysAreFound(t *testing.T) {
 	pair := testnet.NewPair(t)
+	must(t, pair.Server.SetSysctl("net/ipv4/nexthop_compat_mode", "0"))
+	testnet.Run(t, pair.Server, "ip", "nexthop", "add", "id", "1", "via", "192.0.2.10", "dev", netlab.ServerInterface)
 	for _, route := range []string{
-		"default via 192.0.2.10",
+		"default nhid 1",
 		"default via 192.0.2.11 table 7",
 		"198.51.100.0/24 nexthop via 192.0.2.12 nexthop via 192.0.2.13",
 		"203.0.113.0/24 via inet6 fe80::1 dev " + netlab.ServerInterface,

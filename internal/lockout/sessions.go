@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/xdplimit/xdplimit/internal/sockets"
-	"github.com/xdplimit/xdplimit/policy"
 )
 
 // For each connection OpenSSH runs a monitor, as root, which holds the socket from start to end. After the login,
@@ -46,14 +45,14 @@ func findSessions() ([]Session, error) {
 		return nil, nil
 	}
 
-	own, err := sockets.Own()
+	own, err := sockets.TCP()
 	if err != nil {
 		return nil, err
 	}
 	connections := make(map[string]sockets.Socket)
 	accepted := false
 	for _, socket := range own {
-		if socket.Protocol == policy.TCP && socket.Owner == 0 && socket.Inode != 0 {
+		if socket.Owner == 0 && socket.Inode != 0 {
 			connections[fmt.Sprintf("socket:[%d]", socket.Inode)] = socket
 			accepted = accepted || !socket.Outbound
 		}

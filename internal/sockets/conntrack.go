@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/xdplimit/xdplimit/internal/routing"
 	"github.com/xdplimit/xdplimit/maps"
 	"github.com/xdplimit/xdplimit/policy"
 )
@@ -23,7 +24,7 @@ func forwarded(watched []string) ([]maps.Connection, error) {
 		return nil, nil
 	}
 	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_UNSPEC)
-	if failed(err) {
+	if routing.Failed(err) {
 		return nil, fmt.Errorf("list the connections that conntrack knows: %w", err)
 	}
 	routes, err := newLocator(watched)
@@ -71,7 +72,9 @@ func arriving(t netlink.IPTuple) maps.Connection {
 func progress(flow *netlink.ConntrackFlow) (proven, open bool) {
 	tcp, ok := flow.ProtoInfo.(*netlink.ProtoInfoTCP)
 	if !ok {
-		return false, flow.Forward.Protocol == unix.IPPROTO_UDP
+		// The kernel shows no state for a TCP flow in a flowtable, which takes only established ones.
+		offloaded := flow.Forward.Protocol == unix.IPPROTO_TCP
+		return offloaded, offloaded || flow.Forward.Protocol == unix.IPPROTO_UDP
 	}
 	switch tcp.State {
 	case nl.TCP_CONNTRACK_SYN_SENT, nl.TCP_CONNTRACK_SYN_RECV:
@@ -99,17 +102,15 @@ type locator struct {
 
 func newLocator(watched []string) (*locator, error) {
 	l := &locator{uplinks: make(map[int]bool), known: make(map[netip.Addr]place)}
-	// Default routes count too, because routes name a bond or a VLAN where the filter may watch the device below.
-	add := func(route netlink.Route) bool {
-		l.uplinks[route.LinkIndex] = true
-		for _, hop := range route.MultiPath {
-			l.uplinks[hop.LinkIndex] = true
-		}
-		return true
+	routes, err := routing.Read()
+	if routing.Failed(err) {
+		return nil, err
 	}
-	err := netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_DST, add)
-	if failed(err) {
-		return nil, fmt.Errorf("list the default routes: %w", err)
+	// Default routes count too, because routes name a bond or a VLAN where the filter may watch the device below.
+	for hop := range routes.Hops {
+		if hop.Default && hop.Main {
+			l.uplinks[hop.Interface] = true
+		}
 	}
 	if l.netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
 		return nil, fmt.Errorf("open a netlink socket: %w", err)

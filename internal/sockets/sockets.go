@@ -6,10 +6,13 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/xdplimit/xdplimit/internal/routing"
 	"github.com/xdplimit/xdplimit/maps"
 	"github.com/xdplimit/xdplimit/policy"
 )
@@ -22,12 +25,11 @@ type Socket struct {
 }
 
 // Connections returns what (*maps.State).Seed takes: the host's own connections, and those that it forwards or
-// translates. Watched names the filtered interfaces. If only conntrack fails, the host's own come with the error.
+// translates. Watched names the filtered interfaces. An error comes with all that could be listed.
 func Connections(watched []string) ([]maps.Connection, error) {
-	own, err := Own()
-	if err != nil {
-		return nil, err
-	}
+	tcp, tcpErr := TCP()
+	udp, udpErr := list(policy.UDP, netlink.SocketDiagUDP)
+	own := slices.Concat(tcp, udp)
 	var connections []maps.Connection
 	seen := make(map[maps.Connection]bool, len(own))
 	add := func(c maps.Connection) {
@@ -45,30 +47,25 @@ func Connections(watched []string) ([]maps.Connection, error) {
 	for _, c := range tracked {
 		add(c)
 	}
-	return connections, err
+	return connections, errors.Join(tcpErr, udpErr, err)
 }
 
-// Own returns the host's open TCP sockets and connected UDP sockets, but none that talk to a loopback address.
-// A socket is outbound unless a listener has its local port. Half-open inbound ones, which anyone can
-// forge, are left out.
-func Own() ([]Socket, error) {
-	tcp, err := list(policy.TCP, netlink.SocketDiagTCP)
-	if err != nil {
-		return nil, fmt.Errorf("list the TCP sockets: %w", err)
-	}
-	udp, err := list(policy.UDP, netlink.SocketDiagUDP)
-	if err != nil {
-		return nil, fmt.Errorf("list the UDP sockets: %w", err)
-	}
-	return append(tcp, udp...), nil
-}
+// TCP returns the host's open TCP sockets, but none that talk to a loopback address.
+// Half-open inbound ones, which anyone can forge, are left out.
+func TCP() ([]Socket, error) { return list(policy.TCP, netlink.SocketDiagTCP) }
 
+// list returns the connected sockets of one protocol. A socket is outbound unless a listener has its local port.
 func list(protocol policy.Protocol, dump func(family uint8) ([]*netlink.Socket, error)) ([]Socket, error) {
+	name := strings.ToUpper(protocol.String())
 	var all []*netlink.Socket
 	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
 		found, err := dump(family)
-		if failed(err) {
-			return nil, err
+		if errors.Is(err, unix.ENOENT) {
+			return nil, fmt.Errorf("the kernel does not list %s sockets: run `modprobe %s_diag`, "+
+				"or boot a kernel with CONFIG_INET_DIAG and CONFIG_INET_UDP_DIAG", name, protocol)
+		}
+		if routing.Failed(err) {
+			return nil, fmt.Errorf("list the %s sockets: %w", name, err)
 		}
 		all = append(all, found...)
 	}
@@ -115,9 +112,6 @@ func (l listeners) accept(local netip.AddrPort) bool {
 	return l[local] || l[netip.AddrPortFrom(netip.IPv6Unspecified(), local.Port())] ||
 		local.Addr().Is4() && l[netip.AddrPortFrom(netip.IPv4Unspecified(), local.Port())]
 }
-
-// failed lets a dump pass that the kernel marks as changed meanwhile: on a busy host none is ever still.
-func failed(err error) bool { return err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) }
 
 func addrPort(ip net.IP, port uint16) netip.AddrPort {
 	addr, _ := netip.AddrFromSlice(ip)

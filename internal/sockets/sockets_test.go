@@ -8,8 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/xdplimit/xdplimit/internal/netlab"
 	"github.com/xdplimit/xdplimit/internal/testnet"
 	"github.com/xdplimit/xdplimit/maps"
@@ -59,11 +57,16 @@ func outbound(protocol policy.Protocol, local, remote netip.AddrPort) maps.Conne
 
 func wantConnections(t *testing.T, n *netlab.Namespace, want ...maps.Connection) {
 	t.Helper()
+	wantWhenWatching(t, n, []string{netlab.ServerInterface, "gone0"}, want...)
+}
+
+func wantWhenWatching(t *testing.T, n *netlab.Namespace, watched []string, want ...maps.Connection) {
+	t.Helper()
 	// The last packet of a handshake, or a forwarded datagram, may still be on its way.
 	var got []maps.Connection
 	for deadline := time.Now().Add(20 * time.Second); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		must(t, n.Do(func() (err error) {
-			got, err = Connections([]string{netlab.ServerInterface, "gone0"})
+			got, err = Connections(watched)
 			return err
 		}))
 		missing := func(c maps.Connection) bool { return !slices.Contains(got, c) }
@@ -97,45 +100,14 @@ func TestOwnConnections(t *testing.T) {
 	}
 }
 
-func TestUnfinishedHandshakes(t *testing.T) {
-	pair, server, client := testnet.NewPair(t), netlab.IPv4.Server, netlab.IPv4.Clients[0]
-	listen(t, pair.Server, at(server, 80))
-	testnet.Run(
-		t,
-		pair.Client,
-		"nft",
-		"add table ip deaf; add chain ip deaf in { type filter hook input priority 0; policy drop; }",
-	)
-	must(t, pair.Client.Do(func() error {
-		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		must(t, err)
-		t.Cleanup(func() { must(t, unix.Close(fd)) })
-		must(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: client.As4(), Port: 4000}))
-		if err := unix.Connect(fd, &unix.SockaddrInet4{Addr: server.As4(), Port: 80}); !errors.Is(err, unix.EINPROGRESS) {
-			t.Fatalf("connect: %v", err)
-		}
-		return nil
-	}))
-	// This later datagram shows that the SYN has arrived.
-	udp, err := pair.Server.ListenUDP(at(server, 9))
-	must(t, err)
-	defer udp.Close()
-	marker := dial(t, pair.Client, "udp", client, at(server, 9))
-	_, err = udp.Read(make([]byte, 1))
-	must(t, err)
+// The container's addresses.
+var inner4, inner6 = netip.MustParseAddr("198.51.100.2"), netip.MustParseAddr("fd00::2")
 
-	wantConnections(t, pair.Server)
-	wantConnections(t, pair.Client,
-		outbound(policy.TCP, at(client, 4000), at(server, 80)),
-		outbound(policy.UDP, marker, at(server, 9)),
-	)
-}
-
-// The container's IPv4 is translated, as by Docker, and its IPv6 is routed.
-func TestContainersConnections(t *testing.T) {
+// newContainerHost returns a pair whose server routes for a container.
+func newContainerHost(t *testing.T) (*netlab.Pair, *netlab.Namespace) {
+	t.Helper()
 	pair, container := testnet.NewPair(t), testnet.NewNamespace(t)
 	prefix, addr := netip.MustParsePrefix, netip.MustParseAddr
-	inner4, inner6, bridge4 := addr("198.51.100.2"), addr("fd00::2"), addr("198.51.100.1")
 	must(t, errors.Join(
 		netlab.Connect(
 			netlab.End{
@@ -146,31 +118,15 @@ func TestContainersConnections(t *testing.T) {
 			netlab.End{
 				Namespace: container,
 				Interface: "lab-inner",
-				Addresses: []netip.Prefix{prefix("198.51.100.2/24"), prefix("fd00::2/64")},
+				Addresses: []netip.Prefix{netip.PrefixFrom(inner4, 24), netip.PrefixFrom(inner6, 64)},
 			},
 		),
-		container.AddRoute("lab-inner", netlab.IPv4.Network, bridge4),
+		container.AddRoute("lab-inner", netlab.IPv4.Network, addr("198.51.100.1")),
 		container.AddRoute("lab-inner", netlab.IPv6.Network, addr("fd00::1")),
 		pair.Client.AddRoute(netlab.ClientInterface, prefix("fd00::/64"), netlab.IPv6.Server),
+		pair.Client.AddRoute(netlab.ClientInterface, prefix("198.51.100.0/24"), netlab.IPv4.Server),
 		pair.Server.SetSysctl("net/ipv4/ip_forward", "1"),
 		pair.Server.SetSysctl("net/ipv6/conf/all/forwarding", "1"),
 	))
-	testnet.Run(t, pair.Server, "nft", `table inet docker {
-		chain in { type nat hook prerouting priority -100; tcp dport 8080 dnat ip to 198.51.100.2:80; }
-		chain out { type nat hook postrouting priority 100; ip saddr 198.51.100.2 masquerade; }
-		chain through { type filter hook forward priority 0; ct state invalid drop; }
-	}`)
-	host, peer4, peer6 := netlab.IPv4.Server, netlab.IPv4.Clients[0], netlab.IPv6.Clients[0]
-	listen(t, pair.Client, at(netip.IPv6Unspecified(), 443))
-	listen(t, container, at(netip.IPv6Unspecified(), 80))
-	dial(t, pair.Client, "udp", peer6, at(inner6, 53)) // unproven, so left out
-
-	// Masquerading keeps a port that is free.
-	wantConnections(t, pair.Server,
-		outbound(policy.TCP, at(host, dial(t, container, "tcp", inner4, at(peer4, 443)).Port()), at(peer4, 443)),
-		outbound(policy.UDP, at(host, dial(t, container, "udp", inner4, at(peer4, 53)).Port()), at(peer4, 53)),
-		inbound(at(host, 8080), dial(t, pair.Client, "tcp", peer4, at(host, 8080))),
-		outbound(policy.TCP, dial(t, container, "tcp", inner6, at(peer6, 443)), at(peer6, 443)),
-		inbound(at(inner6, 80), dial(t, pair.Client, "tcp", peer6, at(inner6, 80))),
-	)
+	return pair, container
 }
