@@ -38,6 +38,15 @@ func framingOf(link netlink.Link) framing {
 	}
 }
 
+// isL3S reports whether link is an ipvlan that takes over its packets only inside netfilter, past XDP and tc.
+func isL3S(link netlink.Link) bool {
+	if tap, ok := link.(*netlink.IPVtap); ok {
+		link = &tap.IPVlan
+	}
+	ipvlan, ok := link.(*netlink.IPVlan)
+	return ok && ipvlan.Mode == netlink.IPVLAN_MODE_L3S
+}
+
 // device is a network interface at one moment.
 type device struct {
 	index      int
@@ -48,8 +57,10 @@ type device struct {
 	bond       string // the bond that it is a member of
 	framing    framing
 	loopback   bool
+	l3s        bool
 	xdpProgram ebpf.ProgramID
 	qdisc      string    // "clsact", "ingress" or ""
+	aggregate  *device   // the bond or team that it is a member of
 	lowers     []*device // the interfaces that its packets cross first
 }
 
@@ -89,6 +100,7 @@ func newDevices(links []netlink.Link) devices {
 			kind:     l.Type(),
 			mtu:      attrs.MTU,
 			framing:  framingOf(l),
+			l3s:      isL3S(l),
 			loopback: attrs.Flags&net.FlagLoopback != 0,
 		}
 		if attrs.Xdp != nil {

@@ -4,7 +4,9 @@ package loader
 
 import (
 	"errors"
+	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"testing"
@@ -13,7 +15,9 @@ import (
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
+	"github.com/xdplimit/xdplimit/internal/netlab"
 	"github.com/xdplimit/xdplimit/internal/testnet"
+	"github.com/xdplimit/xdplimit/maps"
 )
 
 func TestVLANIsChargedOnce(t *testing.T) {
@@ -64,6 +68,101 @@ func TestBondIsFilteredOnItsMembers(t *testing.T) {
 	l.follow(loader, "the former member is let go", filtering("eth0"))
 	must(t, loader.Detach())
 	l.expectClean()
+}
+
+func TestVRFIsSeenInBothDirections(t *testing.T) {
+	l := newLab(t)
+	l.veths("eth0", "eth1")
+	l.add(netlink.NewLinkBond(named("bond1")))
+	l.enslave("bond1", "eth1")
+	l.add(&netlink.Vrf{LinkAttrs: named("blue"), Table: 10})
+	for _, member := range []string{"eth0", "bond1"} {
+		must(t, netlink.LinkSetMaster(l.link(member), l.link("blue")))
+	}
+	l.addAddress("eth0", "192.0.2.1/24")
+	l.addAddress("bond1", "198.51.100.1/24")
+	w, progs := l.wireTo("eth0"), programs(t)
+	l.wire(peerOf("eth1"), "bond1", 0) // awaits the carrier
+	loader := l.start(Auto, progs, "blue")
+	w.expectCharges(progs, 1)
+
+	for _, selection := range []Selection{
+		{Interfaces: []string{"blue"}}, {Interfaces: []string{"lo"}, Egress: []string{"blue"}},
+	} {
+		must(t, loader.Apply(selection, progs))
+		l.expectSeenLeaving(progs, "blue", "eth0", "192.0.2.10")
+		l.expectSeenLeaving(progs, "blue", "bond1", "198.51.100.10")
+	}
+	must(t, loader.Detach())
+}
+
+func (l *lab) addAddress(name, cidr string) {
+	l.Helper()
+	address, err := netlink.ParseAddr(cidr)
+	must(l, err)
+	must(l, netlink.AddrAdd(l.link(name), address))
+}
+
+// expectSeenLeaving sends a datagram, from a socket bound to one interface, to a neighbour on another.
+func (l *lab) expectSeenLeaving(progs *counting, bound, exit, neighbour string) {
+	l.Helper()
+	to := netip.MustParseAddr(neighbour)
+	must(l, netlink.NeighSet(&netlink.Neigh{
+		LinkIndex: l.index(exit), State: netlink.NUD_PERMANENT,
+		IP: to.AsSlice(), HardwareAddr: net.HardwareAddr{2, 0, 0, 0, 0, 1},
+	}))
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	must(l, err)
+	defer unix.Close(fd)
+	must(l, unix.BindToDevice(fd, bound))
+	before := progs.count(l, maps.Egress)
+	must(l, unix.Sendto(fd, make([]byte, probeSize), 0, &unix.SockaddrInet4{Addr: to.As4(), Port: 9}))
+	if got := progs.count(l, maps.Egress) - before; got != 1 {
+		l.Errorf("what left by %s was seen %d times, want once", exit, got)
+	}
+}
+
+func TestIPVlanIsFilteredInEveryMode(t *testing.T) {
+	for name, mode := range map[string]netlink.IPVlanMode{
+		"l2": netlink.IPVLAN_MODE_L2, "l3": netlink.IPVLAN_MODE_L3, "l3s": netlink.IPVLAN_MODE_L3S,
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t)
+			l.veths("eth0")
+			l.add(&netlink.IPVlan{LinkAttrs: l.over("eth0", "ipvl0"), Mode: mode})
+			l.addAddress("ipvl0", "192.0.2.1/24")
+			l.addAddress("eth0", "198.51.100.1/24")
+			w, progs := l.wireTo("eth0"), programs(t)
+			loader := l.start(Auto, progs, "ipvl0")
+			w.frame = slices.Concat(w.frame[:12], []byte{0x08, 0x00}, synFrom(t, 1000), make([]byte, probeSize))
+			must(t, w.send())
+			eventually(t, "the packet is charged", func() bool { return progs.arrivals(t) == 1 })
+
+			// A parent that filters its own replies too must see its own requests.
+			if len(l.statusOf(loader, "ipvl0").Via) > 0 {
+				l.expectSeenLeaving(progs, "eth0", "eth0", "198.51.100.10")
+			}
+		})
+	}
+}
+
+// borrowL3S adds an ipvlan whose parent is in another namespace, as a container's is.
+func (l *lab) borrowL3S(name string) {
+	l.Helper()
+	host := testnet.NewPair(l).Server
+	parent, err := host.Netlink.LinkByName(netlab.ServerInterface)
+	must(l, err)
+	attrs := named(name)
+	attrs.ParentIndex, attrs.Namespace = parent.Attrs().Index, netlink.NsPid(os.Getpid())
+	must(l, host.Netlink.LinkAdd(&netlink.IPVlan{LinkAttrs: attrs, Mode: netlink.IPVLAN_MODE_L3S}))
+}
+
+func TestIPVlanThatCannotBeFilteredIsRefused(t *testing.T) {
+	l := newLab(t)
+	l.borrowL3S("ipvl0")
+	err := l.open(Auto).Apply(Selection{Interfaces: []string{"ipvl0"}}, programs(t))
+	expectWords(t, fmt.Sprint(err), "ipvl0", "l3s", "another network namespace")
+	l.expectNothingAttached()
 }
 
 func TestWireGuard(t *testing.T) {

@@ -53,6 +53,7 @@ func newPlan(selection Selection, all devices, routes routes, past memory, now t
 	for _, via := range p.via {
 		maps.Copy(p.ingress, via)
 	}
+	addExits(p.egress, p.ingress)
 	return p, nil
 }
 
@@ -128,8 +129,14 @@ func (p *plan) watchRouted(past memory, now time.Time) {
 	}
 }
 
-// checkNames refuses a name that no interface has ever had, since it is most likely mistyped.
+// checkNames refuses a name that no interface has ever had, since it is most likely mistyped, and
+// one of an interface that cannot be filtered.
 func (p *plan) checkNames() error {
+	for _, dev := range p.ingress.sorted() {
+		if err := dev.checkFilterable(); err != nil {
+			return fmt.Errorf("interface %q: %w", dev.name, err)
+		}
+	}
 	if len(p.unknown) == 0 {
 		return nil
 	}

@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"errors"
 	"maps"
 	"slices"
 
@@ -15,8 +16,11 @@ func (all devices) stack(attrs *netlink.LinkAttrs) {
 		if master.kind == "bond" {
 			dev.bond = master.name
 		}
+		if master.isAggregate() {
+			dev.aggregate = master
+		}
 		switch {
-		case master.isGroup() || master.kind == "bridge":
+		case master.isAggregate() || master.kind == "vrf" || master.kind == "bridge":
 			master.lowers = append(master.lowers, dev)
 		case master.kind == "device":
 			// A cloud's synthetic NIC takes in all that its virtual function receives.
@@ -30,9 +34,23 @@ func (all devices) stack(attrs *netlink.LinkAttrs) {
 	}
 }
 
-// isGroup reports whether the interface is always filtered on its members. They can run native XDP
-// in every bonding mode, and a bond with an XDP program of its own would refuse some new members.
-func (d *device) isGroup() bool { return d.kind == "bond" || d.kind == "team" || d.kind == "vrf" }
+func (d *device) isAggregate() bool { return d.kind == "bond" || d.kind == "team" }
+
+// filtersBelow reports whether the interface is always filtered on its lowers. An aggregate's members
+// can run native XDP in every bonding mode, and a bond with an XDP program of its own would refuse
+// some new members. On a VRF or an l3s ipvlan the kernel runs no ingress program.
+func (d *device) filtersBelow() bool {
+	return d.isAggregate() || d.kind == "vrf" || d.l3s && len(d.lowers) > 0
+}
+
+// checkFilterable refuses an entrance whose ingress program would attach, and never run.
+func (d *device) checkFilterable() error {
+	if d.l3s {
+		return errors.New("an ipvlan in mode l3s is filtered on its parent, which is in another network namespace: " +
+			"run xdplimit there, or use mode l2 or l3")
+	}
+	return nil
+}
 
 // above reports whether d's packets may have crossed one of others first.
 func (d *device) above(others devices) bool {
@@ -46,7 +64,7 @@ func (d *device) above(others devices) bool {
 // hands its duty down to all of its lowers.
 func entrances(watched devices) map[int]devices {
 	onDuty := maps.Clone(watched)
-	handsDown := func(d *device) bool { return d.isGroup() || d.above(onDuty) }
+	handsDown := func(d *device) bool { return d.filtersBelow() || d.above(onDuty) }
 	for count := 0; count != len(onDuty); {
 		count = len(onDuty)
 		for _, dev := range onDuty.sorted() {
@@ -74,6 +92,29 @@ func entrances(watched devices) map[int]devices {
 		collect(dev, result[index])
 	}
 	return result
+}
+
+// addExits adds the interfaces without which some replies would be filtered, but their requests not seen.
+func addExits(exits, ingress devices) {
+	// The kernel sends a VRF's packets straight to its members.
+	for _, dev := range exits.sorted() {
+		if dev.kind == "vrf" {
+			for _, member := range dev.lowers {
+				exits[member.index] = member
+			}
+		}
+	}
+	// An entrance filters all that it receives, whether or not that is for the interface above it.
+	for _, dev := range ingress {
+		if !dev.sendsOnlyFor(exits) {
+			exits[dev.index] = dev
+		}
+	}
+}
+
+// sendsOnlyFor reports whether all that d sends has crossed one of exits before.
+func (d *device) sendsOnlyFor(exits devices) bool {
+	return d.aggregate != nil && (exits[d.aggregate.index] != nil || d.aggregate.sendsOnlyFor(exits))
 }
 
 // leavesBy reports whether all that d sends crosses one of exits.

@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"pgregory.net/rapid"
+
+	"github.com/xdplimit/xdplimit/maps"
 )
 
 func TestBridgeAndPortChargeOnceAndMissNothing(t *testing.T) {
@@ -25,6 +27,18 @@ func TestBridgeAndPortChargeOnceAndMissNothing(t *testing.T) {
 	must(t, netlink.LinkSetNoMaster(l.link("eth0")))
 	l.follow(loader, "the bridge is filtered itself", filtering("br0", "eth0"))
 	l.wire(peerOf("eth1"), "br0", 0).expectCharges(progs, 1)
+}
+
+func TestPortThatFiltersForItsBridgeSeesWhatItSends(t *testing.T) {
+	l := newLab(t)
+	l.veths("eth0", "eth1")
+	l.bridge("br0", "eth0", "eth1")
+	w, progs := l.wire("eth1", peerOf("eth1"), 0), programs(t)
+	l.start(Auto, progs, "br0", "eth0")
+	w.expectCharges(progs, 0)
+	if got := progs.count(t, maps.Egress); got != 1 {
+		t.Errorf("the egress program saw %d probes, want 1", got)
+	}
 }
 
 func TestVethPeersAreNotStacked(t *testing.T) {
