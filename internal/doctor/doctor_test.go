@@ -67,6 +67,25 @@ func TestRealInterfaces(t *testing.T) {
 	}
 }
 
+func TestVethThatLosesRejections(t *testing.T) {
+	pair := testnet.NewPair(t)
+	must(t, pair.Client.SetFeatures(netlab.ClientInterface, map[string]bool{"rx-gro": false}))
+	expectText(t, examine(t, pair.Server, netlab.ServerInterface),
+		"`action: reject` drops without an answer", "`ethtool -K PEER gro on` in the network namespace", "--attach tc")
+
+	veth := netlink.NewVeth(netlink.NewLinkAttrs())
+	veth.Name, veth.PeerName = "near", "far"
+	must(t, pair.Server.Netlink.LinkAdd(veth))
+	expectText(t, examine(t, pair.Server, "near"), "`ethtool -K far gro on`")
+
+	must(t, pair.Client.SetFeatures(netlab.ClientInterface, map[string]bool{"rx-gro": true}))
+	for _, finding := range examine(t, pair.Server, netlab.ServerInterface).Interfaces[0].Findings {
+		if finding.Level == Warning {
+			t.Errorf("after the cure: %+v", finding)
+		}
+	}
+}
+
 func TestCures(t *testing.T) {
 	site := func(name, bond string, mtu int) loader.Site {
 		return loader.Site{Name: name, Bond: bond, MTU: mtu, Ethernet: true, Filtered: true}
@@ -90,6 +109,9 @@ func TestCures(t *testing.T) {
 		},
 		"virtio with forced offloads": {
 			nic{Site: site("eth0", "", 1500), driver: "virtio_net", forcedOffloads: true}, []string{"ctrl_guest_offloads=on"},
+		},
+		"a veth in tc mode": {
+			nic{Site: loader.Site{Ethernet: true, Filtered: true, Running: loader.TC}, driver: "veth"}, nil,
 		},
 		"a bond's member": {
 			nic{Site: site("eth0", "bond0", 9000), driver: "ixgbe"}, []string{"ip link set dev bond0 mtu 3000"},

@@ -30,7 +30,7 @@ func (n nic) findings(needsClsact bool) []Finding {
 	case !n.Filtered:
 		findings = []Finding{{Level: Note, Text: "it has no members yet; each is filtered as it joins"}}
 	default:
-		findings = n.modeFindings()
+		findings = append(n.modeFindings(), n.rejectFindings()...)
 	}
 	if n.IngressQdisc && needsClsact {
 		findings = append(findings, Finding{
@@ -64,6 +64,28 @@ func (n nic) modeFindings() (findings []Finding) {
 	default:
 		return []Finding{{Level: Note, Text: "this kernel does not say which drivers offer native XDP; `auto` tries it"}}
 	}
+}
+
+// rejectFindings warns of a veth that loses what native XDP sends back: its peer must have GRO or an XDP program.
+// Where the kernel publishes XDP features, xdpTransmit says just that, in whichever namespace the peer is.
+func (n nic) rejectFindings() []Finding {
+	native := n.Running == loader.Native || n.Running == "" && !n.XDPTaken && (!n.advertises || n.xdp&xdpBasic != 0)
+	if n.driver != "veth" || !native || n.xdp&xdpTransmit != 0 {
+		return nil
+	}
+	level, condition := Warning, "because its peer has no GRO"
+	if !n.advertises {
+		level, condition = Note, "unless its peer has GRO"
+	}
+	cure := "run `ethtool -K PEER gro on` in the network namespace of its peer"
+	if n.peer != "" {
+		cure = "run `ethtool -K " + word(n.peer) + " gro on`"
+	}
+	return []Finding{{
+		level,
+		"in native mode `action: reject` drops without an answer, " + condition,
+		cure + ", or start the agent with `--attach tc`",
+	}}
 }
 
 // obstacles lists what stands in the way of native XDP.

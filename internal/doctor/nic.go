@@ -17,6 +17,7 @@ const (
 	netdevAttrIndex       = 1
 	netdevAttrXDPFeatures = 3
 	xdpBasic              = 1 << 0
+	xdpTransmit           = 1 << 2
 	xdpMultiBuffer        = 1 << 5
 )
 
@@ -30,6 +31,8 @@ type nic struct {
 	// advertises means that xdp holds the driver's XDP features, which Linux publishes from 6.3.
 	advertises bool
 	xdp        uint64
+	// peer names the other end of a veth, if that is in this network namespace.
+	peer string
 }
 
 func inspect(site loader.Site) nic {
@@ -42,11 +45,26 @@ func inspect(site loader.Site) nic {
 	defer tool.Close()
 	// Each driver answers only some of these.
 	n.driver, _ = tool.DriverName(site.Name)
+	if n.driver == "veth" {
+		n.peer = peerOf(site.Index)
+	}
 	channels, _ := tool.GetChannels(site.Name)
 	n.queues, n.maxQueues = channels.CombinedCount, channels.MaxCombined
 	features, _ := tool.FeaturesWithState(site.Name)
 	n.forcedOffloads = features["rx-gro-hw"].Active && !features["rx-gro-hw"].Available
 	return n
+}
+
+func peerOf(index int) string {
+	veth, err := netlink.LinkByIndex(index)
+	if err != nil || veth.Attrs().NetNsID >= 0 {
+		return ""
+	}
+	peer, err := netlink.LinkByIndex(veth.Attrs().ParentIndex)
+	if err != nil {
+		return ""
+	}
+	return peer.Attrs().Name
 }
 
 func xdpFeatures(index int) (features uint64, known bool) {
