@@ -61,11 +61,20 @@ func (l *sharedLimit) timeFor(amount uint64) time.Duration {
 	return time.Duration(min(float64(amount)/l.perSecond(), bans.MaxDuration.Seconds()) * float64(time.Second))
 }
 
-// windowTarget is what the node's window is to hold: all or nothing. A charge stays for a whole window however old
-// the spending is, so a part would refuse a sender that has moved here from another node, and is within the limit.
-func (l *sharedLimit) windowTarget(b balance, lag time.Duration) uint64 {
-	if b.owed > l.Burst || b.counted > l.Burst+l.allowedIn(lag) {
+// windowTarget is what the node's window is to hold, after a report of step. It is nothing until the node's last step:
+// a charge stays for a whole window however old the spending is, so it would refuse a sender that has moved here from
+// another node, and is within the limit.
+func (l *sharedLimit) windowTarget(b balance, step uint64, lag time.Duration) uint64 {
+	fifth, late := l.Burst/5, l.allowedIn(lag)
+	switch expected := max(b.owed, b.counted) + b.coming; {
+	case b.owed <= fifth:
+		return 0 // a steady sender within the rate, though reports that come in steps can take its count over the limit
+	case b.counted > l.Burst+late:
 		return l.Burst
+	case b.owed <= l.Burst-fifth && b.recent <= l.Burst-fifth+late:
+		return 0 // it may be within four fifths of the limit, and is never refused on a forecast
+	case expected+step > l.Burst:
+		return min(expected, l.Burst)
 	}
 	return 0
 }

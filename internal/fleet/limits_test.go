@@ -1,11 +1,14 @@
 package fleet
 
 import (
+	"fmt"
 	"math"
 	"net/netip"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/xdplimit/xdplimit/internal/testredis"
 )
 
 // A load is one source's new connections to one port, spread over the hosts.
@@ -42,47 +45,58 @@ func total(hosts []*host, rule, verdict string) (packets float64) {
 	return packets
 }
 
+func evenly(rate float64) [3]float64 { return [3]float64{rate / 3, rate / 3, rate / 3} }
+func skewed(rate float64) [3]float64 { return [3]float64{0.9 * rate, 0.05 * rate, 0.05 * rate} }
+
 func TestSharedLimitsHoldAcrossThreeAgents(t *testing.T) {
 	t.Parallel()
-	_, hosts := joinedFleet(t, `
-rules:
-  - {name: even, match: {ports: 1}, limits: &bucket {connections: 100/s, burst: 100, shared: true}}
-  - {name: skewed, match: {ports: 2}, limits: *bucket}
-  - {name: fair, match: {ports: 3}, limits: *bucket}
-  - {name: short-window, match: {ports: 4}, limits: {connections: 100/s, algorithm: sliding-window, shared: true}}
-  - {name: long-window, match: {ports: 5}, limits: {connections: 600/h, algorithm: sliding-window, shared: true}}
-  - {name: fair-window, match: {ports: 6}, limits: {connections: 200/5s, algorithm: sliding-window, shared: true}}
-`)
-	seconds := play(hosts, time.Minute,
-		load{alice, 1, [3]float64{1000. / 3, 1000. / 3, 1000. / 3}},
-		load{bob, 2, [3]float64{900, 50, 50}},
-		load{carol, 3, [3]float64{81, 4.5, 4.5}},
-		load{dave, 4, [3]float64{100, 100, 100}},
-		load{dave, 5, [3]float64{8, 8, 8}},
-		load{dave, 6, [3]float64{10, 10, 10}},
-	)
-
-	oneBucket := 100 + 100*seconds
-	for _, c := range []struct {
-		rule            string
-		alone, deviance float64 // what one node would admit of it all, and how far the fleet may be from that
+	const window = ", algorithm: sliding-window"
+	// These give what one node would admit of a flood.
+	oneBucket := func(seconds float64) float64 { return 100 + 100*seconds }
+	oneShortWindow := func(seconds float64) float64 { return 100 * math.Ceil(seconds/1.25) }
+	oneLongWindow := func(float64) float64 { return 600 }
+	cases := []struct {
+		limit string
+		rates [3]float64
+		alone func(seconds float64) float64 // nil for a source that is to lose nothing
 	}{
-		{"even", oneBucket, 0.05},
-		{"skewed", oneBucket, 0.05},
-		{"short-window", 100 * math.Ceil(seconds/1.25), 0.15},
-		{"long-window", 600, 0.2},
-	} {
-		got := total(hosts, c.rule, "pass")
-		t.Logf("%s: admitted %.0f, against %.0f on one node (%+.1f%%)", c.rule, got, c.alone, 100*(got/c.alone-1))
-		if math.Abs(got/c.alone-1) > c.deviance {
-			t.Errorf("%s is more than %.0f%% off", c.rule, 100*c.deviance)
-		}
+		{"100/s, burst: 100", evenly(1000), oneBucket},
+		{"100/s, burst: 100", skewed(1000), oneBucket},
+		{"100/s, burst: 100", skewed(90), nil},
+		{"100/s" + window, evenly(1000), oneShortWindow},
+		{"100/s" + window, skewed(1000), oneShortWindow},
+		{"100/s" + window, evenly(78), nil},
+		{"100/s" + window, skewed(78), nil},
+		{"200/5s" + window, evenly(31), nil},
+		{"600/h" + window, evenly(24), oneLongWindow},
+		{"600/h" + window, skewed(24), oneLongWindow},
+		{"600/h" + window, evenly(7.8), nil},
+		{"600/2min" + window, evenly(50), oneLongWindow},
+		{"600/2min" + window, skewed(50), oneLongWindow},
 	}
-	for _, rule := range []string{"fair", "fair-window"} {
+	rules, loads := "rules:\n", make([]load, len(cases))
+	for i, c := range cases {
+		loads[i] = load{alice, uint16(100 + i), c.rates}
+		rules += fmt.Sprintf("- {name: case%d, match: {ports: %d}, limits: {connections: %s, shared: true}}\n",
+			i, loads[i].port, c.limit)
+	}
+	_, hosts := joinedFleet(t, rules)
+	seconds := play(hosts, time.Minute, loads...)
+
+	for i, c := range cases {
+		rule, name := fmt.Sprint("case", i), fmt.Sprintf("%s at %.1f", c.limit, c.rates)
 		passed, dropped := total(hosts, rule, "pass"), total(hosts, rule, "drop")
-		t.Logf("%s: admitted %.0f, refused %.0f", rule, passed, dropped)
-		if dropped > 0 || passed < 1000 {
-			t.Errorf("%s is within its limit, and lost some", rule)
+		if c.alone == nil {
+			t.Logf("%s: admitted %.0f, refused %.0f", name, passed, dropped)
+			if dropped > 0 || passed < 30*(c.rates[0]+c.rates[1]+c.rates[2]) {
+				t.Errorf("%s is within its limit, and lost some", name)
+			}
+			continue
+		}
+		off := passed/c.alone(seconds) - 1
+		t.Logf("%s: admitted %.0f, against %.0f on one node (%+.1f%%)", name, passed, c.alone(seconds), 100*off)
+		if math.Abs(off) > 0.05 {
+			t.Errorf("%s is more than 5%% off", name)
 		}
 	}
 }
@@ -93,16 +107,36 @@ rules:
   - {name: daily, match: {ports: 80}, limits: {connections: 20/d, shared: true}}
 `
 
+// accounts is the sum of the buckets of the rule daily in Redis, which each report or pardon changes.
+func accounts(tb testing.TB, server *testredis.Server) (sum float64) {
+	tb.Helper()
+	for _, key := range server.Client.Keys(tb.Context(), "xdplimit:edge:limit:daily:*").Val() {
+		for _, account := range server.Client.ZRangeWithScores(tb.Context(), key, 0, -1).Val() {
+			sum += account.Score
+		}
+	}
+	return sum
+}
+
+// admitsAndSettles is admits, and returns once Redis has heard of a step, if there was one.
+func (h *host) admitsAndSettles(server *testredis.Server, from netip.Addr, syns int) int {
+	before, admitted := accounts(h.tb, server), h.admits(from, 80, syns)
+	if admitted >= 2 {
+		h.Await("a settlement", func() bool { return accounts(h.tb, server) != before })
+		time.Sleep(500 * time.Millisecond) // for the charge, which leaves no mark
+	}
+	return admitted
+}
+
 // awaitCharged has a source spend ten on one host, and returns once another has been charged with them.
-func awaitCharged(source netip.Addr, spender, other *host) {
+func awaitCharged(server *testredis.Server, source netip.Addr, spender, other *host) {
 	other.tb.Helper()
-	if got := spender.admits(source, 80, 10); got != 10 {
+	if got := spender.admitsAndSettles(server, source, 10); got != 10 {
 		other.tb.Fatalf("the first host admitted %d of 10", got)
 	}
 	admitted := 0
 	for got := 2; got == 2; admitted += got {
-		time.Sleep(1500 * time.Millisecond)
-		got = other.admits(source, 80, 2)
+		got = other.admitsAndSettles(server, source, 2)
 	}
 	// Each round that a settlement is late lets two more by. Without any it would be twenty.
 	if admitted < 10 || admitted > 16 {
@@ -112,19 +146,19 @@ func awaitCharged(source netip.Addr, spender, other *host) {
 
 func TestARestartChargesNothingTwiceAndUnbanClearsTheAccount(t *testing.T) {
 	t.Parallel()
-	_, hosts := joinedFleet(t, twentyADay)
+	server, hosts := joinedFleet(t, twentyADay)
 	a, b := hosts[0], hosts[1]
-	awaitCharged(alice, a, b)
+	awaitCharged(server, alice, a, b)
 
-	a.admits(bob, 80, 8)
+	a.admitsAndSettles(server, bob, 8)
+	before := accounts(t, server)
 	b.Run("unban", alice.String())
-	time.Sleep(1500 * time.Millisecond)
+	b.Await("the pardon", func() bool { return accounts(t, server) < before })
 	a.agent.Stop(syscall.SIGKILL)
 	a.start()
 	awaitJoined(a)
-	a.admits(bob, 80, 2)
-	b.admits(alice, 80, 2)
-	time.Sleep(2500 * time.Millisecond)
+	a.admitsAndSettles(server, bob, 2)
+	b.admitsAndSettles(server, alice, 2)
 	if got := a.admits(bob, 80, 20); got != 10 {
 		t.Errorf("after a restart, %d were left of 10", got)
 	}
@@ -152,8 +186,8 @@ func TestOnlyHeavySourcesReachRedis(t *testing.T) {
 		keys = server.Client.Keys(t.Context(), "xdplimit:edge:limit:*").Val()
 		return len(keys) > 0
 	})
-	if accounts := server.Client.ZCard(t.Context(), keys[0]).Val(); accounts != 1 {
-		t.Errorf("Redis holds %d accounts, want the flooder's alone", accounts)
+	if size := server.Client.ZCard(t.Context(), keys[0]).Val(); size != 1 {
+		t.Errorf("Redis holds %d accounts, want the flooder's alone", size)
 	}
 }
 
@@ -186,5 +220,5 @@ func TestEachNodeHasTheWholeLimitWhileRedisIsFrozen(t *testing.T) {
 		t.Errorf("after the outage, %.0f were refused; bans: %+v", dropped, a.bansOf(carol))
 	}
 	awaitBanned(dave, hosts...)
-	awaitCharged(bob, a, b)
+	awaitCharged(server, bob, a, b)
 }

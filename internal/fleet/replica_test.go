@@ -61,7 +61,13 @@ func TestTheLastCommandHolds(t *testing.T) {
 // commandInOrder bans or unbans, later than the last command by more than the nodes' clocks can be off, and returns
 // whether the source should then be banned. A node cannot lift a ban that it has not heard of.
 func commandInOrder(s *sim, id recordID, action int, banned bool) bool {
+	last := time.Now() // by the clock of Redis too, and no node's is ahead of that
 	time.Sleep(250 * time.Millisecond)
+	testredis.Await(s.tb, "a clock that was set by a slow answer", func() bool {
+		s.Replica.mu.Lock()
+		defer s.Replica.mu.Unlock()
+		return !s.clock.known() || s.clock.now().After(last)
+	})
 	if action > 5 {
 		s.ban(time.Duration(action-6)*time.Hour, id)
 		return true
@@ -153,12 +159,22 @@ func TestRedisHoldsNoMoreThanItsCapacity(t *testing.T) {
 	s := newSim(t, accessTo(t, server, "100ms"))
 	s.cfg.Bans, s.cfg.Sources = 10, 100
 	s.heavy, s.limit.Algorithm, s.limit.Rate.Period = 2*batchSize, policy.SlidingWindow, 24*time.Hour
+	s.limit.Burst = 2 // which one report fills
 	s.join()
 	var accounts []string
 	testredis.Await(t, "a bucket and a quarter", func() bool {
 		accounts = server.Client.Keys(t.Context(), s.key("limit:api:*")).Val()
 		return len(accounts) >= 2
 	})
+	var steps []string
+	testredis.Await(t, "the steps of half-full windows", func() bool {
+		steps = server.Client.Keys(t.Context(), s.key("steps:api:*")).Val()
+		return len(steps) > 0
+	})
+	size, ttl := server.Client.HLen(t.Context(), steps[0]).Val(), server.Client.TTL(t.Context(), steps[0]).Val()
+	if size > 100 || ttl <= 0 {
+		t.Errorf("%s holds %d, and expires in %s", steps[0], size, ttl)
+	}
 	for _, key := range accounts {
 		size, ttl := server.Client.ZCard(t.Context(), key).Val(), server.Client.TTL(t.Context(), key).Val()
 		if size != 100 || ttl <= 0 {

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"slices"
 	"strconv"
@@ -20,8 +21,9 @@ type Meter interface {
 	Charge([]maps.Usage) error
 }
 
-// hurry is how many times as often a node settles while some key is near its limit.
-const hurry = 4
+// These are how many times as often a node settles while some key is near its limit. A window needs more: it opens
+// with a whole burst on every node at once, where a bucket comes out of debt token by token.
+const bucketHurry, windowHurry = 4, 8
 
 // settler tells Redis what the node has admitted, and charges the node with what it did not know of.
 //
@@ -30,8 +32,9 @@ const hurry = 4
 // refuse it; and what is lost, or a node's restart, can never make a key pay twice.
 type settler struct {
 	*Node
+	id         string    // tells this node's steps from the others'
 	taken      time.Time // when usage was last taken
-	hurryUntil time.Time
+	hurryUntil struct{ bucket, window time.Time }
 	holds      map[account]hold
 }
 
@@ -45,15 +48,18 @@ type account struct {
 type hold struct{ renew, until time.Time }
 
 func (n *Node) settle(ctx context.Context) {
-	s := settler{Node: n, taken: time.Now(), holds: map[account]hold{}}
+	s := settler{Node: n, id: rand.Text()[:8], taken: time.Now(), holds: map[account]hold{}}
 	for wake.Pause(time.Until(s.taken.Add(s.interval())), ctx.Done()) {
 		n.breaker.report(ctx, settling, s.round(ctx))
 	}
 }
 
 func (s *settler) interval() time.Duration {
-	if s.taken.Before(s.hurryUntil) {
-		return s.cfg.Access.Sync / hurry
+	switch {
+	case s.taken.Before(s.hurryUntil.window):
+		return s.cfg.Access.Sync / windowHurry
+	case s.taken.Before(s.hurryUntil.bucket):
+		return s.cfg.Access.Sync / bucketHurry
 	}
 	return s.cfg.Access.Sync
 }
@@ -117,6 +123,8 @@ func (s *settler) probe(ctx context.Context) error {
 type balance struct {
 	owed    uint64 // what the bucket lacks of being full; more than its size is a debt
 	counted uint64 // in the window
+	recent  uint64 // of that, in the last four quarters, which are no longer than a window
+	coming  uint64 // what other nodes will add to the window before they next hear of it
 }
 
 // report takes late to be time for which the agent could not report. What the rate allowed in it is not reported.
@@ -127,12 +135,14 @@ func (s *settler) report(
 	args := []string{
 		strconv.Itoa(s.cfg.Sources), milliseconds(s.lag().Seconds()),
 		milliseconds(1 / l.perSecond()), milliseconds(l.Rate.Period.Seconds() / 4),
+		strconv.FormatUint(l.Burst, 10), s.id,
 	}
 	for _, u := range usage {
 		args = append(args, member(u.Key), strconv.FormatUint(u.Spent-min(u.Spent, l.allowedIn(late)), 10))
 	}
-	numbers, err := s.run(ctx, settleScript, s.keysOf(l), args).Uint64Slice()
-	if err == nil && len(numbers) != 2*len(usage) {
+	const perKey = 4
+	numbers, err := s.run(ctx, settleScript, append(s.keysOf(l), s.stepKeysOf(l)...), args).Uint64Slice()
+	if err == nil && len(numbers) != perKey*len(usage) {
 		err = fmt.Errorf("got %d numbers for %d keys", len(numbers), len(usage))
 	}
 	if err != nil {
@@ -140,17 +150,27 @@ func (s *settler) report(
 	}
 	balances := make([]balance, len(usage))
 	for i := range balances {
-		balances[i] = balance{owed: numbers[2*i], counted: numbers[2*i+1]}
+		n := numbers[perKey*i:]
+		balances[i] = balance{owed: n[0], counted: n[1], recent: n[2], coming: n[3]}
 	}
 	return balances, nil
 }
 
-// keysOf returns the keys that settle.lua takes.
+// keysOf returns the sorted sets that hold a limit's accounts.
 func (s *settler) keysOf(l *sharedLimit) []string {
 	keys := []string{s.key("limit:" + l.name)}
 	if l.isWindow() {
 		for quarter := range 6 {
 			keys = append(keys, fmt.Sprintf("%s:%d", keys[0], quarter))
+		}
+	}
+	return keys
+}
+
+func (s *settler) stepKeysOf(l *sharedLimit) (keys []string) {
+	if l.isWindow() {
+		for quarter := range 3 {
+			keys = append(keys, s.key(fmt.Sprintf("steps:%s:%d", l.name, quarter)))
 		}
 	}
 	return keys
@@ -164,17 +184,22 @@ func member(key maps.UsageKey) string {
 // differences returns the charges that bring the node's keys up to the fleet's.
 func (s *settler) differences(l *sharedLimit, usage []maps.Usage, balances []balance) []maps.Usage {
 	var charges []maps.Usage
+	hurryUntil := &s.hurryUntil.bucket
+	if l.isWindow() {
+		hurryUntil = &s.hurryUntil.window
+	}
 	for i, u := range usage {
 		b := balances[i]
-		paidOff := s.taken.Add(l.timeFor(b.owed - min(b.owed, l.Burst)))
 		if max(b.owed, b.counted) > l.Burst/2 {
-			s.hurryUntil = later(s.hurryUntil, paidOff.Add(l.timeFor(l.Burst)).Add(s.lag()))
+			*hurryUntil = later(*hurryUntil, s.taken.Add(l.timeFor(max(b.owed, l.Burst))+s.lag()))
 		}
 		target := b.owed
 		if l.isWindow() {
-			target = l.windowTarget(b, s.lag())
-			if paidOff.Sub(s.taken) > l.Rate.Period && len(s.holds) < s.cfg.Sources {
-				s.holds[account{l.name, u.Key}] = hold{until: paidOff}
+			target = l.windowTarget(b, u.Spent, s.lag())
+			// A window that opens admits a whole burst at once, so it waits until the bucket is full again. Reports
+			// are dated back by the whole lag, and are half as old on average.
+			if b.owed > l.Burst && len(s.holds) < s.cfg.Sources {
+				s.holds[account{l.name, u.Key}] = hold{until: s.taken.Add(l.timeFor(b.owed) + s.lag()/2)}
 			}
 		}
 		if target > u.Used {
