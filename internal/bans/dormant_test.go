@@ -17,7 +17,7 @@ const (
 var spells = map[string]string{
 	"observe":      observing,
 	"no rule":      small,
-	"no ban":       enforcing[:strings.Index(enforcing, "    ban:")],
+	"no ban":       strings.Replace(enforcing, "ban: {", "# ban: {", 1),
 	"another rule": strings.NewReplacer("web", "www", "scope: host", "scope: rule").Replace(enforcing),
 }
 
