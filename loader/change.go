@@ -143,6 +143,9 @@ func (c *change) attachEgress(dev *device) error {
 }
 
 func (c *change) attachIngress(dev *device) (err error) {
+	if err := dev.checkFilterable(); err != nil {
+		return err
+	}
 	points := c.mode.points()
 	inUse := slices.IndexFunc(points, func(p point) bool { return c.attached[place{dev.index, p}] != nil })
 	if inUse > 0 && !c.reload {

@@ -165,6 +165,14 @@ func TestIPVlanThatCannotBeFilteredIsRefused(t *testing.T) {
 	l.expectNothingAttached()
 }
 
+func TestLateIPVlanThatCannotBeFilteredIsAGap(t *testing.T) {
+	l := newLab(t)
+	loader := l.start(Auto, programs(t), "ipvl*")
+	l.borrowL3S("ipvl0")
+	l.follow(loader, "it is listed", func(s Status) bool { return len(s.Interfaces) == 1 })
+	expectGap(t, loader, "l3s")
+}
+
 func TestWireGuard(t *testing.T) {
 	l := newLab(t)
 	l.add(&netlink.Wireguard{LinkAttrs: named("wg0")})

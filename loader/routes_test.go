@@ -5,9 +5,12 @@
 package loader
 
 import (
+	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/xdplimit/xdplimit/internal/netlab"
 	"github.com/xdplimit/xdplimit/internal/testnet"
@@ -36,4 +39,34 @@ func TestRoutesThroughNexthopObjects(t *testing.T) {
 		!slices.Equal(survey.UnwatchedExits, []string{"side"}) {
 		t.Errorf("got %+v", survey)
 	}
+}
+
+func TestReplacedNexthopObjectIsFollowed(t *testing.T) {
+	l := newLab(t)
+	ip := func(command string) {
+		t.Helper()
+		if out, err := exec.Command("ip", strings.Fields(command)...).CombinedOutput(); err != nil {
+			t.Fatalf("ip %s: %v: %s", command, err, out)
+		}
+	}
+	must(t, os.WriteFile("/proc/sys/net/ipv4/nexthop_compat_mode", []byte("0"), 0o600))
+	l.veths("eth0", "eth1")
+	for _, name := range []string{"eth0", "eth1", peerOf("eth0"), peerOf("eth1")} {
+		// Its link-local routes would be announced later.
+		must(t, os.WriteFile("/proc/sys/net/ipv6/conf/"+name+"/disable_ipv6", []byte("1"), 0o600))
+	}
+	l.wireTo("eth0")
+	l.wireTo("eth1")
+	ip("nexthop add id 1 dev eth0")
+	ip("route add default nhid 1")
+	loader := l.start(TC, programs(t))
+	for quiet := false; !quiet; {
+		select {
+		case <-loader.Changes():
+		case <-time.After(2 * checkInterval):
+			quiet = true
+		}
+	}
+	ip("nexthop replace id 1 dev eth1")
+	l.follow(loader, "the new uplink is filtered", filtering("eth0", "eth1"))
 }

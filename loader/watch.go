@@ -28,6 +28,7 @@ type watcher struct {
 // watch signals on each event, and whenever needsAttention says so.
 func watch(needsAttention func() bool) (*watcher, error) {
 	socket, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
+		unix.RTNLGRP_NEXTHOP,     // routes follow their nexthop object, perhaps unannounced
 		unix.RTNLGRP_IPV4_IFADDR) // IPv4 routes go with their address, unannounced
 	if err != nil {
 		return nil, fmt.Errorf("subscribe to interface changes: %w", err)
