@@ -44,7 +44,8 @@ func newClock(object *ebpf.CollectionSpec, injected bool) (*clock, error) {
 	}
 	var err error
 	constants := bpfobj.CLoadConstants{TickNs: uint64(c.tick)}
-	if c.program, err = loadProgram(object.Copy(), bpfobj.CProgXdplimitClock, constants, nil); err != nil {
+	const function = bpfobj.CProgXdplimitClock
+	if c.program, err = loadProgram(object, function, function, constants, nil); err != nil {
 		return nil, err
 	}
 	if c.epoch, err = c.now(); err != nil {

@@ -43,7 +43,7 @@ func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error
 	before := s.registry.Load()
 	d := &Datapath{
 		state: s, registry: before.succeed(p, s.layouts), inherited: before.Layouts,
-		object: s.object.Copy(), constants: featuresOf(p),
+		object: adjustable(s.object), constants: featuresOf(p),
 		maps: map[string]*ebpf.Map{}, pinNames: map[string]pinName{}, created: map[pinName]*ebpf.Map{},
 		programs: map[variant]*ebpf.Program{}, hooked: map[Hook]*ebpf.Program{},
 	}

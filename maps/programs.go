@@ -50,9 +50,8 @@ func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {
 	constants.RawIp, constants.DryRun = v.rawIP, v.dryRun
 	constants.Traced = constants.Traced || v.dryRun
 	constants.Ipsec = v == hookVariants[Ingress] && features.HaveProgramHelper(ebpf.SchedCLS, asm.FnSkbGetXfrmState) == nil
-	d.object.Programs[v.function].Name = name
 
-	program, err := loadProgram(d.object, v.function, constants, d.maps)
+	program, err := loadProgram(d.object, v.function, name, constants, d.maps)
 	if err == nil {
 		d.programs[v] = program
 	}
@@ -61,9 +60,10 @@ func (d *Datapath) load(v variant, name string) (*ebpf.Program, error) {
 
 // loadProgram loads one program of the object, on those of the given maps that the object knows.
 func loadProgram(
-	object *ebpf.CollectionSpec, function string, constants bpfobj.CLoadConstants, given map[string]*ebpf.Map,
+	object *ebpf.CollectionSpec, function, name string, constants bpfobj.CLoadConstants, given map[string]*ebpf.Map,
 ) (*ebpf.Program, error) {
 	program := object.Programs[function].Copy()
+	program.Name = name
 	if err := inlineConstants(program.Instructions, constants); err != nil {
 		return nil, err
 	}

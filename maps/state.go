@@ -14,8 +14,6 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
-
-	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
 // State is the kernel's side of the filter. Its methods act on the Datapath that was committed last, and need one.
@@ -64,9 +62,9 @@ func open(dir pinDir, injectedClock bool) (*State, error) {
 func New() (*State, error) { return newState("", true) }
 
 func newState(pins pinDir, injectedClock bool) (*State, error) {
-	object, err := bpfobj.LoadC()
+	object, err := loadObject()
 	if err != nil {
-		return nil, fmt.Errorf("read the datapath: %w", err)
+		return nil, err
 	}
 	layouts, digests, err := describeLayouts(object.Types)
 	if err != nil {
