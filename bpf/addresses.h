@@ -1,13 +1,13 @@
 // Which lists hold an address: one lookup in the table that maps/addrtable compiles.
 //
-// Each family has an array of sorted, disjoint ranges, and each range has a class, which stands
+// Each space of keys has an array of sorted, disjoint ranges, and each range has a class, which stands
 // for the combination of lists that hold it. A lookup finds the one range that can hold the
 // address, and compares the address with its ends:
 //
 //	directory --> slot --> [directory --> slot -->] range
 //
 // A directory cuts the stretch of addresses where its ranges lie into equal slots, about one for
-// each range, and has one more slot on each side for all that lies outside. A slot has 32 equal
+// two ranges, and has one more slot on each side for all that lies outside. A slot has 32 equal
 // parts, and marks those that a range touches:
 //
 //	ranges     7     8 9   10
@@ -21,6 +21,10 @@
 //
 // Directories are few and stay in the cache. So a lookup usually misses the cache once for an
 // address in no list, at the slot, and twice for any other.
+//
+// IPv6 addresses crowd together by provider, site and subnet, so they have two spaces. What lies
+// within one /64 is kept under a scrambled upper half, which spreads it evenly. Runs of several
+// /64s are kept by their upper halves alone.
 #pragma once
 
 #include "address.h"
@@ -32,7 +36,15 @@
 #define ADDRESS_NESTED	  ((1 << ADDRESS_STEP_BITS) - 1)
 #define ADDRESS_NOWHERE	  0xffffffff // no valid target, and past the end of every array
 
-// An address as a number. An IPv4 address is in lo.
+// Each is also the index of its first directory.
+enum address_space {
+	ADDRESS_IPV4,
+	ADDRESS_NARROW,
+	ADDRESS_WIDE,
+	ADDRESS_SPACES,
+};
+
+// An address as a number. Only narrow keys have an upper half.
 struct address_key {
 	__u64 hi, lo;
 };
@@ -60,23 +72,32 @@ struct address_range4 {
 	__u16 class;
 };
 
+// So does a long run that does not start and end with a whole unit.
 struct address_range6 {
-	struct address_key last, first;
-	__u64 class;
+	struct address_key last;
+	__u32 span; // (last - first) >> unit
+	__u16 unit; // 0 or 32
+	__u16 class;
 };
 
-// The most that any lookup in a family needs. The verifier follows each loop only that far.
+// The most that any lookup in a space needs. The verifier follows each loop only that far.
 struct address_bounds {
-	__u32 depth; // directories; 0 compiles an empty family out
+	__u32 depth; // directories; 0 compiles an empty space out
 	__u32 steps; // of the binary search
 };
 
-volatile const struct address_bounds address_bounds4, address_bounds6;
+volatile const struct address_bounds address_bounds[ADDRESS_SPACES];
 
-ARRAY(address_dirs, struct address_directory); // 0 and 1 are the roots of IPv4 and IPv6
+ARRAY(address_dirs, struct address_directory);
 ARRAY(address_slots, struct address_slot);
 ARRAY(address_ranges4, struct address_range4);
-ARRAY(address_ranges6, struct address_range6);
+ARRAY(address_narrow, struct address_range6);
+ARRAY(address_wide, struct address_range6);
+
+static __always_inline const struct address_range6 *address_range6_at(enum address_space space, __u32 index)
+{
+	return space == ADDRESS_NARROW ? array_at(&address_narrow, index) : array_at(&address_wide, index);
+}
 
 // For 128 bits, the borrow costs more than the branches.
 static __always_inline bool address_less6(struct address_key a, struct address_key b)
@@ -85,13 +106,13 @@ static __always_inline bool address_less6(struct address_key a, struct address_k
 }
 
 // Which part of a directory the key falls in, counting through all its slots.
-static __always_inline __u64 address_part(const struct address_directory *dir, struct address_key key, bool ipv6)
+static __always_inline __u64 address_part(const struct address_directory *dir, struct address_key key, bool halves)
 {
 	__u64 half = key.lo;
 
-	if (ipv6 && !dir->cuts_lo)
+	if (halves && !dir->cuts_lo)
 		half = key.hi;
-	else if (ipv6 && key.hi != dir->hi)
+	else if (halves && key.hi != dir->hi)
 		half = key.hi < dir->hi ? 0 : ~0ULL;
 	if (half < dir->base)
 		return 0;
@@ -121,16 +142,16 @@ static __always_inline __u32 address_runs(__u32 bits)
 }
 
 // Follows the directories to the key's slot, and returns its target with the earlier runs skipped.
-static __always_inline __u32 address_target(struct address_key key, bool ipv6, __u32 depth)
+static __always_inline __u32 address_target(struct address_key key, enum address_space space)
 {
-	__u32 index = ipv6;
+	__u32 index = space;
 
-	for (; depth; depth--) {
+	for (__u32 depth = address_bounds[space].depth; depth; depth--) {
 		const struct address_directory *dir = array_at(&address_dirs, index);
 		if (!dir)
 			break;
 
-		__u64 part = address_part(dir, key, ipv6);
+		__u64 part = address_part(dir, key, space == ADDRESS_NARROW);
 		const struct address_slot *slot = array_at(&address_slots, dir->first_slot + part / ADDRESS_PARTS);
 		if (!slot)
 			break;
@@ -147,10 +168,10 @@ static __always_inline __u32 address_target(struct address_key key, bool ipv6, _
 }
 
 // 1 if there is a range at the index and it ends before the key, else 0.
-static __always_inline __u32 address_ends_before(__u32 index, struct address_key key, bool ipv6)
+static __always_inline __u32 address_ends_before(__u32 index, struct address_key key, enum address_space space)
 {
-	if (ipv6) {
-		const struct address_range6 *range = array_at(&address_ranges6, index);
+	if (space != ADDRESS_IPV4) {
+		const struct address_range6 *range = address_range6_at(space, index);
 
 		return range ? address_less6(range->last, key) : 0;
 	}
@@ -161,43 +182,55 @@ static __always_inline __u32 address_ends_before(__u32 index, struct address_key
 }
 
 // The index of the only range that can hold the key; past the array if there is none.
-static __always_inline __u32 address_search(struct address_key key, bool ipv6,
-					    const volatile struct address_bounds *bounds)
+static __always_inline __u32 address_search(struct address_key key, enum address_space space)
 {
-	__u32 target = address_target(key, ipv6, bounds->depth);
+	__u32 target = address_target(key, space);
 	if (target == ADDRESS_NOWHERE)
 		return ADDRESS_NOWHERE;
 
 	__u32 index = target >> ADDRESS_STEP_BITS;
 	__u32 stride = 1U << (target & ADDRESS_NESTED);
 
-	for (__u32 steps = bounds->steps; steps && (stride /= 2); steps--)
-		index += stride * address_ends_before(index + stride - 1, key, ipv6);
+	for (__u32 steps = address_bounds[space].steps; steps && (stride /= 2); steps--)
+		index += stride * address_ends_before(index + stride - 1, key, space);
 	return index;
 }
 
 static __always_inline __u32 address_class4(const union address *addr)
 {
 	struct address_key key = { .lo = bpf_ntohl(addr->words[3]) };
-	const struct address_range4 *range = array_at(&address_ranges4, address_search(key, false, &address_bounds4));
+	const struct address_range4 *range = array_at(&address_ranges4, address_search(key, ADDRESS_IPV4));
 
 	return range && range->last - key.lo <= range->span ? range->class : 0;
 }
 
-static __always_inline __u32 address_class6(const union address *addr)
+static __always_inline __u32 address_class6(struct address_key key, enum address_space space)
 {
-	struct address_key key = { bpf_be64_to_cpu(addr->halves[0]), bpf_be64_to_cpu(addr->halves[1]) };
-	const struct address_range6 *range = array_at(&address_ranges6, address_search(key, true, &address_bounds6));
+	if (!address_bounds[space].depth)
+		return 0;
 
-	if (!range || address_less6(key, range->first) || address_less6(range->last, key))
+	const struct address_range6 *range = address_range6_at(space, address_search(key, space));
+
+	// A key past the range's end wraps around to a distance that no span reaches.
+	if (!range || range->last.hi != key.hi || (range->last.lo - key.lo) >> range->unit % 64 > range->span)
 		return 0;
 	return range->class;
+}
+
+// One to one, and the same as the agent's.
+static __always_inline __u64 address_scramble(__u64 hi)
+{
+	return (hi ^ hi >> 32) * 0x9e3779b97f4a7c15ULL;
 }
 
 // The class of an address, which is 0 if no list holds it.
 static __always_inline __u32 address_class(const union address *addr, bool ipv6)
 {
-	if (ipv6)
-		return address_bounds6.depth ? address_class6(addr) : 0;
-	return address_bounds4.depth ? address_class4(addr) : 0;
+	if (!ipv6)
+		return address_bounds[ADDRESS_IPV4].depth ? address_class4(addr) : 0;
+
+	__u64 hi = bpf_be64_to_cpu(addr->halves[0]), lo = bpf_be64_to_cpu(addr->halves[1]);
+
+	return address_class6((struct address_key){ address_scramble(hi), lo }, ADDRESS_NARROW)
+		       ?: address_class6((struct address_key){ .lo = hi }, ADDRESS_WIDE);
 }

@@ -13,24 +13,23 @@ const (
 	maxSearched = 15
 )
 
-// indexer builds the directories of one family.
+// indexer builds the directories of one space.
 type indexer struct {
 	*layout
 	ends   func(int) (first, last key)
-	bounds bounds
+	bounds *bounds
 }
 
-// index builds the directories over a family's ranges, and returns what its longest lookup needs.
-func (l *layout) index(root, ranges int, ends func(int) (first, last key)) bounds {
+// index builds the directories over a space's ranges, and notes what its longest lookup needs.
+func (l *layout) index(space, ranges int, ends func(int) (first, last key)) {
 	if ranges == 0 {
-		return bounds{}
+		return
 	}
 	if l.directories == nil {
-		l.directories = make([]directory, roots)
+		l.directories = make([]directory, spaces)
 	}
-	x := indexer{layout: l, ends: ends}
-	x.fill(root, 0, ranges, 1)
-	return x.bounds
+	x := indexer{layout: l, ends: ends, bounds: &l.bounds[space]}
+	x.fill(space, 0, ranges, 1)
 }
 
 func (x *indexer) last(i int) key {
@@ -99,7 +98,7 @@ func (x *indexer) cut(start, end int) directory {
 
 	dir.base = dir.half(x.last(start + from))
 	width := dir.half(x.last(end-1-to)) - dir.base
-	for width>>dir.shift > uint64(n+n/2) {
+	for width>>dir.shift > uint64(n*3/4+1) {
 		dir.shift++
 	}
 	dir.innerSlots = uint32(width>>dir.shift) + 1

@@ -15,18 +15,19 @@ const (
 	stepBits = 5
 	nested   = 1<<stepBits - 1
 
-	// maxRanges is the most ranges of one family whose indexes fit in a slot.
+	// maxRanges is the most ranges of one space whose indexes fit in a slot.
 	maxRanges = 1<<(32-stepBits) - 1
 )
 
-// The indexes of the families' first directories.
+// The spaces of keys. Each is also the index of its first directory.
 const (
-	root4 = iota
-	root6
-	roots
+	ipv4 = iota
+	narrow
+	wide
+	spaces
 )
 
-// key is an address as a number. An IPv4 address is in Lo.
+// key is an address as a number. Only narrow keys have an upper half.
 type key = addrset.Uint128
 
 // These mirror the structs of bpf/addresses.h, which explains their fields.
@@ -48,20 +49,21 @@ type (
 	}
 	range6 struct {
 		_           structs.HostLayout
-		last, first key
-		class       uint64
+		last        key
+		span        uint32
+		unit, class uint16
 	}
 	bounds struct{ Depth, Steps uint32 }
 )
 
 // layout is the contents of a table, before they go to the kernel.
 type layout struct {
-	classes          [][]int
-	ranges4          []range4
-	ranges6          []range6
-	directories      []directory
-	slots            []slot
-	bounds4, bounds6 bounds
+	classes      [][]int
+	ranges4      []range4
+	narrow, wide ranges6
+	directories  []directory
+	slots        []slot
+	bounds       [spaces]bounds
 }
 
 func newLayout(sets []*addrset.Set) (*layout, error) {
@@ -72,7 +74,7 @@ func newLayout(sets []*addrset.Set) (*layout, error) {
 		count4 += len(set.V4)
 		count6 += len(set.V6)
 	}
-	l := &layout{ranges4: make([]range4, 0, count4), ranges6: make([]range6, 0, count6)}
+	l := &layout{ranges4: make([]range4, 0, count4), narrow: make(ranges6, 0, count6)}
 
 	classes := newClassifier()
 	if err := sweep(edges4, classes, l.add4); err != nil {
@@ -83,12 +85,14 @@ func newLayout(sets []*addrset.Set) (*layout, error) {
 	}
 	l.classes = classes.members
 
-	if n := max(len(l.ranges4), len(l.ranges6)); n > maxRanges {
+	if n := max(len(l.ranges4), len(l.narrow), len(l.wide)); n > maxRanges {
 		return nil, fmt.Errorf(
 			"the address lists make %d ranges, and at most %d fit: use fewer or shorter lists", n, maxRanges)
 	}
-	l.bounds4 = l.index(root4, len(l.ranges4), l.ends4)
-	l.bounds6 = l.index(root6, len(l.ranges6), l.ends6)
+	l.narrow = l.narrow.sorted()
+	l.index(ipv4, len(l.ranges4), l.ends4)
+	l.index(narrow, len(l.narrow), l.narrow.ends)
+	l.index(wide, len(l.wide), l.wide.ends)
 	return l, nil
 }
 
@@ -103,10 +107,4 @@ func (l *layout) add4(first, last key, class uint16) {
 func (l *layout) ends4(i int) (first, last key) {
 	r := l.ranges4[i]
 	return key{Lo: uint64(r.last - uint32(r.span))}, key{Lo: uint64(r.last)}
-}
-
-func (l *layout) ends6(i int) (first, last key) { return l.ranges6[i].first, l.ranges6[i].last }
-
-func (l *layout) add6(first, last key, class uint16) {
-	l.ranges6 = append(l.ranges6, range6{first: first, last: last, class: uint64(class)})
 }

@@ -17,9 +17,10 @@ import (
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	probeMapAddressDirs    = "address_dirs"
+	probeMapAddressNarrow  = "address_narrow"
 	probeMapAddressRanges4 = "address_ranges4"
-	probeMapAddressRanges6 = "address_ranges6"
 	probeMapAddressSlots   = "address_slots"
+	probeMapAddressWide    = "address_wide"
 	probeMapSources        = "sources"
 	probeMapSubject        = "subject"
 	probeMapTrie           = "trie"
@@ -27,8 +28,7 @@ const (
 	probeProgIdle          = "idle"
 	probeProgSearchTrie    = "search_trie"
 	probeProgVary          = "vary"
-	probeVarAddressBounds4 = "address_bounds4"
-	probeVarAddressBounds6 = "address_bounds6"
+	probeVarAddressBounds  = "address_bounds"
 	probeVarSourceCount    = "source_count"
 	probeVarTurn           = "turn"
 )
@@ -86,9 +86,10 @@ type probeProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type probeMapSpecs struct {
 	AddressDirs    *ebpf.MapSpec `ebpf:"address_dirs"`
+	AddressNarrow  *ebpf.MapSpec `ebpf:"address_narrow"`
 	AddressRanges4 *ebpf.MapSpec `ebpf:"address_ranges4"`
-	AddressRanges6 *ebpf.MapSpec `ebpf:"address_ranges6"`
 	AddressSlots   *ebpf.MapSpec `ebpf:"address_slots"`
+	AddressWide    *ebpf.MapSpec `ebpf:"address_wide"`
 	Sources        *ebpf.MapSpec `ebpf:"sources"`
 	Subject        *ebpf.MapSpec `ebpf:"subject"`
 	Trie           *ebpf.MapSpec `ebpf:"trie"`
@@ -98,10 +99,9 @@ type probeMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type probeVariableSpecs struct {
-	AddressBounds4 *ebpf.VariableSpec `ebpf:"address_bounds4"`
-	AddressBounds6 *ebpf.VariableSpec `ebpf:"address_bounds6"`
-	SourceCount    *ebpf.VariableSpec `ebpf:"source_count"`
-	Turn           *ebpf.VariableSpec `ebpf:"turn"`
+	AddressBounds *ebpf.VariableSpec `ebpf:"address_bounds"`
+	SourceCount   *ebpf.VariableSpec `ebpf:"source_count"`
+	Turn          *ebpf.VariableSpec `ebpf:"turn"`
 }
 
 // probeObjects contains all objects after they have been loaded into the kernel.
@@ -125,9 +125,10 @@ func (o *probeObjects) Close() error {
 // It can be passed to loadProbeObjects or ebpf.CollectionSpec.LoadAndAssign.
 type probeMaps struct {
 	AddressDirs    *ebpf.Map `ebpf:"address_dirs"`
+	AddressNarrow  *ebpf.Map `ebpf:"address_narrow"`
 	AddressRanges4 *ebpf.Map `ebpf:"address_ranges4"`
-	AddressRanges6 *ebpf.Map `ebpf:"address_ranges6"`
 	AddressSlots   *ebpf.Map `ebpf:"address_slots"`
+	AddressWide    *ebpf.Map `ebpf:"address_wide"`
 	Sources        *ebpf.Map `ebpf:"sources"`
 	Subject        *ebpf.Map `ebpf:"subject"`
 	Trie           *ebpf.Map `ebpf:"trie"`
@@ -136,9 +137,10 @@ type probeMaps struct {
 func (m *probeMaps) Close() error {
 	return _ProbeClose(
 		m.AddressDirs,
+		m.AddressNarrow,
 		m.AddressRanges4,
-		m.AddressRanges6,
 		m.AddressSlots,
+		m.AddressWide,
 		m.Sources,
 		m.Subject,
 		m.Trie,
@@ -149,10 +151,9 @@ func (m *probeMaps) Close() error {
 //
 // It can be passed to loadProbeObjects or ebpf.CollectionSpec.LoadAndAssign.
 type probeVariables struct {
-	AddressBounds4 *ebpf.Variable `ebpf:"address_bounds4"`
-	AddressBounds6 *ebpf.Variable `ebpf:"address_bounds6"`
-	SourceCount    *ebpf.Variable `ebpf:"source_count"`
-	Turn           *ebpf.Variable `ebpf:"turn"`
+	AddressBounds *ebpf.Variable `ebpf:"address_bounds"`
+	SourceCount   *ebpf.Variable `ebpf:"source_count"`
+	Turn          *ebpf.Variable `ebpf:"turn"`
 }
 
 // probePrograms contains all programs after they have been loaded into the kernel.

@@ -1,6 +1,7 @@
 package addrtable
 
 import (
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 
@@ -54,6 +55,16 @@ func clumps(bits, set int) shape {
 	}
 }
 
+// sites draws hosts as networks number them: a few providers, many customers of each, and low addresses in a few subnets.
+func sites(rng *rand.Rand) netip.Prefix {
+	provider := seeded(rng.Uint64N(2000))
+	octets := inside(provider, netip.MustParsePrefix("2000::/4")).As16()
+	clear(octets[4:])
+	binary.BigEndian.PutUint16(octets[4:], uint16(rng.UintN(100)*provider.UintN(600)))
+	octets[7], octets[15] = byte(rng.UintN(4)), byte(rng.UintN(32))
+	return netip.PrefixFrom(netip.AddrFrom16(octets), 128)
+}
+
 // shapes are lists as they occur, and as they hurt most.
 var shapes = []struct {
 	name string
@@ -65,6 +76,7 @@ var shapes = []struct {
 	{"v6-cluster", under("3fff::/20", 128, 128)},
 	{"v6-subnets", mostly(under("3fff:1::/32", 64, 64), 20, under("2000::/4", 29, 48))},
 	{"v6-hosts", mostly(under("3fff:1:2:3::/64", 128, 128), 20, under("2000::/4", 29, 48))},
+	{"v6-sites", sites},
 	{"v6-clumps", clumps(128, 4)},
 }
 

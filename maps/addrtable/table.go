@@ -24,9 +24,9 @@ const MaxClasses = 1 << 14
 
 // Table is a compiled table in kernel maps.
 type Table struct {
-	classes          [][]int
-	bounds4, bounds6 bounds
-	arrays           map[string]*ebpf.Map // by their names in C; empty ones are left out
+	classes [][]int
+	bounds  [spaces]bounds
+	arrays  map[string]*ebpf.Map // by their names in C; empty ones are left out
 }
 
 // Compile builds the table for the sets, in O(n log n) time for n ranges. It keeps no reference to
@@ -36,12 +36,13 @@ func Compile(sets []*addrset.Set) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Table{classes: l.classes, bounds4: l.bounds4, bounds6: l.bounds6, arrays: map[string]*ebpf.Map{}}
+	t := &Table{classes: l.classes, bounds: l.bounds, arrays: map[string]*ebpf.Map{}}
 	err = errors.Join(
 		addArray(t, "address_dirs", l.directories),
 		addArray(t, "address_slots", l.slots),
 		addArray(t, "address_ranges4", l.ranges4),
-		addArray(t, "address_ranges6", l.ranges6),
+		addArray(t, "address_narrow", l.narrow),
+		addArray(t, "address_wide", l.wide),
 	)
 	if err != nil {
 		return nil, errors.Join(err, t.Close())
@@ -57,14 +58,12 @@ func (t *Table) Classes() [][]int { return t.classes }
 // the spec's sizes and constants, and adds the table's maps to replacements, which the caller
 // passes on as [ebpf.CollectionOptions.MapReplacements].
 func (t *Table) Bind(spec *ebpf.CollectionSpec, replacements map[string]*ebpf.Map) error {
-	for name, value := range map[string]bounds{"address_bounds4": t.bounds4, "address_bounds6": t.bounds6} {
-		constant, ok := spec.Variables[name]
-		if !ok {
-			return fmt.Errorf("bind the address table: the object has no constant %s", name)
-		}
-		if err := constant.Set(value); err != nil {
-			return fmt.Errorf("set %s: %w", name, err)
-		}
+	constant, ok := spec.Variables["address_bounds"]
+	if !ok {
+		return errors.New("bind the address table: the object has no constant address_bounds")
+	}
+	if err := constant.Set(t.bounds); err != nil {
+		return fmt.Errorf("set address_bounds: %w", err)
 	}
 	for name, array := range t.arrays {
 		declared, ok := spec.Maps[name]

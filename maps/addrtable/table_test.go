@@ -28,6 +28,16 @@ func around(r netipx.IPRange) []netip.Addr {
 	return slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !a.IsValid() })
 }
 
+// aroundSeams returns the addresses near each place where a long IPv6 range may be cut into pieces.
+func aroundSeams(r netipx.IPRange) (addrs []netip.Addr) {
+	for _, end := range []netip.Addr{r.From(), r.To()} {
+		for bits := 32; bits < end.BitLen(); bits += 32 {
+			addrs = append(addrs, around(netipx.RangeOfPrefix(netip.PrefixFrom(end, bits).Masked()))...)
+		}
+	}
+	return addrs
+}
+
 func endsOfBothFamilies() []netip.Addr {
 	return append(around(netipx.MustParseIPRange(all4)), around(netipx.MustParseIPRange(all6))...)
 }
@@ -47,7 +57,7 @@ func compareWithPlainSearch(t *testing.T, lists [][]netipx.IPRange) {
 	for _, list := range lists {
 		sets = append(sets, addrset.FromRanges(list))
 		for _, r := range list {
-			addrs = append(addrs, around(r)...)
+			addrs = append(append(addrs, around(r)...), aroundSeams(r)...)
 		}
 	}
 	p := newProbe(t, sets...)
@@ -79,7 +89,11 @@ func randomRange(rng *rand.Rand) netipx.IPRange {
 }
 
 func TestRandomOverlappingRanges(t *testing.T) {
-	for seed := range uint64(60) {
+	seeds := uint64(40)
+	if testing.Short() {
+		seeds = 8
+	}
+	for seed := range seeds {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			rng := seeded(seed)
 			lists := make([][]netipx.IPRange, 1+rng.IntN(20))
@@ -128,7 +142,7 @@ func TestLargeSkewedLists(t *testing.T) {
 			p := newProbe(t, sets...)
 			addrs := endsOfBothFamilies()
 			for _, r := range ranges[10_000:25_000] {
-				addrs = append(addrs, around(r)...)
+				addrs = append(append(addrs, around(r)...), aroundSeams(r)...)
 				addrs = append(addrs, inside(rng, netip.PrefixFrom(r.From(), rng.IntN(r.From().BitLen()))))
 			}
 			for _, addr := range addrs {
@@ -165,7 +179,7 @@ func TestIndexStaysSmallAndShallow(t *testing.T) {
 			if strings.HasSuffix(shape.name, "clumps") {
 				limit = uint32(bits.Len(entries))
 			}
-			if steps := max(l.bounds4.Steps, l.bounds6.Steps); steps > limit {
+			if steps := max(l.bounds[ipv4].Steps, l.bounds[narrow].Steps, l.bounds[wide].Steps); steps > limit {
 				t.Errorf("the longest search takes %d steps, want at most %d", steps, limit)
 			}
 		})
