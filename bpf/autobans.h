@@ -51,13 +51,24 @@ static __always_inline bool has_ban(__u64 tag, __u64 now)
 	return t.slots && timed_rank(timed_lookup(t, tag, now)) == RANK_BANNED;
 }
 
-__global bool is_auto_banned(const struct packet *p, const struct stage *stage)
+static __always_inline bool is_banned_from_rule(const struct packet *p, const struct rule *rule, __u64 salt)
 {
-	if (!p || !stage)
-		return false;
-	if (stage->host_ban_salt && has_ban(ban_tag(p, policy.host_ban_masks, stage->host_ban_salt), p->now))
-		return true;
-	return stage->ban_salt && has_ban(ban_tag(p, rule_at(p->decision.rule)->ban.masks, stage->ban_salt), p->now);
+	return salt && has_ban(ban_tag(p, rule->ban.masks, salt), p->now);
+}
+
+__global bool is_banned_under(const struct packet *p, __u64 rule_salt, __u64 host_salt)
+{
+	return p && ((host_salt && has_ban(ban_tag(p, policy.host_ban_masks, host_salt), p->now)) ||
+		     is_banned_from_rule(p, rule_at(p->decision.rule), rule_salt));
+}
+
+// A ban from the rule is what ends most of a flood, so that is looked for inline.
+static __always_inline bool is_auto_banned(const struct packet *p, const struct rule *rule)
+{
+	const struct stage *stage = &rule->enforced;
+
+	return is_banned_from_rule(p, rule, stage->ban_salt) ||
+	       (stage->host_ban_salt && is_banned_under(p, 0, stage->host_ban_salt));
 }
 
 static __always_inline __u32 level_note(__u32 level)
@@ -124,6 +135,10 @@ __global bool auto_ban_place(const struct packet *p, const struct stage *stage, 
 	count_incident(INCIDENT_AUTO_BAN);
 	if (earned)
 		event_send(p, stage->observed ? EVENT_OBSERVED_BAN : EVENT_AUTO_BAN, 1, until - since);
+	if (CONSTANT(traced)) {
+		trace.earned_ban = earned;
+		trace.offender = p->tuple;
+	}
 	return true;
 }
 

@@ -45,6 +45,14 @@ static __always_inline __u64 smaller(__u64 a, __u64 b)
 	return b + (a - b) * is_less(a, b);
 }
 
+// Maps 32 bits of a hash evenly to a number below the constant `count`.
+static __always_inline __u64 scale(__u64 hash, __u64 count)
+{
+	// Older verifiers keep the bounds of a product only if its second operand is the constant.
+	asm("%0 *= %1" : "+r"(hash) : "r"(count));
+	return opaque(hash >> 32);
+}
+
 // The number of the lowest set bit. BPF has no such instruction, so a de Bruijn sequence stands in.
 static __always_inline __u32 lowest_bit(__u64 word)
 {

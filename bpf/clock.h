@@ -3,6 +3,10 @@
 
 #include "settings.h"
 
+enum clock_bounds {
+	CLOCKS_APART = 100 * MILLISECOND, // well over the longest that the coarse clock stands still
+};
+
 // Moves once a tick. The verifier turns the helper into a plain load.
 static __always_inline __u64 clock_coarse(void)
 {

@@ -13,6 +13,7 @@ struct rule_counters {
 	__u64 next_event;     // the sampler's bucket
 	__u64 skipped_events; // since the last one
 	__u64 next_sample;
+	bool refusing; // the last packet was over its source's own limits
 	struct tally tallies[VERDICTS][REASONS];
 };
 
@@ -45,6 +46,8 @@ struct packet_trace {
 	struct decision decision;
 	__u8 metered;		  // a bit for each limit that was asked
 	__s64 levels[MAX_LIMITS]; // what each had left, in the units of its size
+	bool earned_ban;
+	struct tuple offender;
 };
 
 struct packet_trace trace SEC(".data.trace");
@@ -64,4 +67,6 @@ static __always_inline void count_packet(struct rule_counters *counters, const s
 
 	tally->packets += p->segments;
 	tally->bytes += p->bytes;
+	if (CONSTANT(several_limits))
+		counters->refusing = p->decision.reason == REASON_SOURCE_LIMIT;
 }

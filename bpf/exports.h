@@ -18,6 +18,7 @@ struct {
 	enum auto_ban_layout auto_ban_layout;
 	enum bucket_layout bucket_layout;
 	enum builtin_limit builtin_limit;
+	enum clock_bounds clock_bounds;
 	enum column column;
 	enum constant_layout constant_layout;
 	enum flow_note flow_note;

@@ -88,7 +88,7 @@ static __always_inline void fragment_charge(struct packet *p)
 	if (p->decision.verdict != VERDICT_PASS || p->decision.rule == NO_RULE)
 		return;
 	p->counted = COUNTED_PACKETS | COUNTED_BYTES;
-	limits_charge(p, 0, rule_at(p->decision.rule)->observed.end, 1, CHARGE_FORCE);
+	limits_force(p, ALL_LIMITS, 1);
 }
 
 // An orphan's first fragment may be late, or may never have existed.

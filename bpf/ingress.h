@@ -45,7 +45,7 @@ static __always_inline void track(struct packet *p, const struct rule *rule)
 		datagram_received(p, rule);
 	} else if (!is_syn(p)) {
 		if (p->flow_state && !tcp_received(p))
-			refuse(p, refusal_reason(p, rule));
+			refuse(p, refusal_reason(p));
 	} else if ((CONSTANT(strays) && (rule->enforced.counts | rule->observed.counts) & COUNTED_STRAYS) ||
 		   (may_be_banned(&rule->enforced) && READ_ONCE(shared.egress_blind))) {
 		tcp_syn_received(p);

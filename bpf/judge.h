@@ -6,14 +6,9 @@
 #include "limits.h"
 #include "usage.h"
 
-static __always_inline const struct limit *refusing_limit(const struct packet *p, const struct rule *rule)
+static __always_inline enum reason refusal_reason(const struct packet *p)
 {
-	return limit_at(rule, p->decision.limit);
-}
-
-static __always_inline enum reason refusal_reason(const struct packet *p, const struct rule *rule)
-{
-	return refusing_limit(p, rule)->own ? REASON_SOURCE_LIMIT : REASON_WIDER_LIMIT;
+	return refusing_limit(p)->own ? REASON_SOURCE_LIMIT : REASON_WIDER_LIMIT;
 }
 
 // Only excess over the source's own limits, as configured, counts toward a ban: anybody can fill a wider one, or
@@ -50,10 +45,10 @@ __global int rehearse(struct packet *p)
 	if (flow_phase(p) == FLOW_REHEARSED)
 		p->counted |= COUNTED_CONNECTIONS;
 
-	if (!known && may_be_banned(stage) && is_auto_banned(p, stage)) {
+	if (!known && may_be_banned(stage) && is_banned_under(p, stage->ban_salt, stage->host_ban_salt)) {
 		decide(p, VERDICT_WOULD_DROP, REASON_AUTO_BAN);
-	} else if (stage->counts & p->counted && !limits_admit_several(p, rule, stage, stage->first)) {
-		decide(p, VERDICT_WOULD_DROP, refusal_reason(p, rule));
+	} else if (stage->counts & p->counted && !limits_rehearse(p, stage)) {
+		decide(p, VERDICT_WOULD_DROP, refusal_reason(p));
 		if (earns_strike(p, stage))
 			strike(p, stage);
 	} else {
@@ -72,7 +67,7 @@ static __always_inline bool is_guarded(const struct packet *p)
 static __always_inline void judge_by_rule(struct packet *p, const struct rule *rule)
 {
 	const struct stage *stage = &rule->enforced;
-	bool banned = may_be_banned(stage) && is_auto_banned(p, stage);
+	bool banned = may_be_banned(stage) && is_auto_banned(p, rule);
 
 	if (banned && (!p->known || flow_is(p, FLOW_ABUSIVE))) {
 		refuse(p, REASON_AUTO_BAN);
@@ -96,9 +91,9 @@ static __always_inline void judge_by_rule(struct packet *p, const struct rule *r
 		if (CONSTANT(shared_limits))
 			usage_record(p, stage->end);
 	} else {
-		if (CONSTANT(shared_limits) && refusing_limit(p, rule)->tier)
-			usage_record(p, refusing_limit(p, rule)->tier);
-		refuse(p, refusal_reason(p, rule));
+		if (CONSTANT(shared_limits) && refusing_limit(p)->tier)
+			usage_record(p, refusing_limit(p)->tier);
+		refuse(p, refusal_reason(p));
 		if (earns_strike(p, stage))
 			punish(p, stage, banned);
 		return;

@@ -3,64 +3,109 @@
 
 #include "meter.h"
 
-// Charges those of the limits from `first` to `end` that count this packet, and stops at one that refuses.
-// It leaves that one's index in the decision.
-__global bool limits_charge(struct packet *p, __u32 first, __u32 end, __s64 times, enum charge how)
-{
-	if (!p)
-		return true;
+// A set of a rule's limits has a bit for each.
+#define ALL_LIMITS ((1 << MAX_LIMITS) - 1)
+#define REFUSED	   (1 << MAX_LIMITS)
 
-	const struct rule *rule = rule_at(p->decision.rule);
-
-#pragma nounroll
-	for (__u32 i = 0; i < MAX_LIMITS && first + i < end; i++) {
-		const struct limit *limit = limit_at(rule, first + i);
-
-		if (!(limit->counts & p->counted))
-			continue;
-		if (how != CHARGE_FORCE)
-			p->decision.limit = first + i;
-		if (!meter(p, limit, times * amount_of(p, limit), how, meter_bucket_outlined) && how != CHARGE_FORCE)
-			return false;
-	}
-	return true;
-}
-
-// Starts to fetch what the rule's enforced limits from `first` on will read, so that their cache misses overlap instead
-// of following each other. BPF has no prefetch, but a load whose value nobody waits for does as well.
-__global int limits_prefetch(const struct packet *p, __u32 first)
+// Charges the packet to those limits of the set that count it, whether it fits or not. Negative times give it back.
+__global int limits_force(struct packet *p, __u32 set, __s64 times)
 {
 	if (!p)
 		return 0;
 
-	const struct rule *rule = rule_at(p->decision.rule);
-
 #pragma nounroll
-	for (__u32 i = 0; i < MAX_LIMITS && first + i < rule->enforced.end; i++) {
-		const struct limit *limit = limit_at(rule, first + i);
+	for (__u32 i = 0; i < MAX_LIMITS; i++) {
+		const struct limit *limit = limit_at(rule_at(p->decision.rule), i);
 
-		if (limit->counts & p->counted && !is_ceiling(limit))
-			meter_prefetch(p, limit);
+		if (opaque(set >> i) & 1 && limit->counts & p->counted)
+			meter(p, limit, times * amount_of(p, limit), CHARGE_FORCE, meter_bucket_outlined);
 	}
 	return 0;
 }
 
-// A limit that refuses takes back what its tier has spent, but not what narrower ones have: so a ceiling hides
-// no flooder. The source's own limits are asked first, so that its steady refusals write nothing; the
-// caller may have asked those before `unasked`.
-static __always_inline bool limits_admit_several(struct packet *p, const struct rule *rule, const struct stage *stage,
-						 __u32 unasked)
+// Notes which of the stage's limits have a say on the packet, and starts to fetch what they will read, so that
+// their cache misses overlap. BPF has no prefetch, but a load whose value nobody waits for does as well.
+__global int limits_prefetch(struct packet *p, const struct stage *stage)
 {
-	if (stage->own_end > stage->first + 1 && !limits_charge(p, unasked, stage->own_end, 1, CHARGE_PEEK))
-		return false;
-	if (limits_charge(p, stage->first, stage->end, 1, CHARGE_SPEND))
+	if (!p || !stage)
+		return 0;
+
+	const struct rule *rule = rule_at(p->decision.rule);
+	__u32 set = 0;
+
+#pragma nounroll
+	for (__u32 i = 0; i < MAX_LIMITS && stage->first + i < stage->end; i++) {
+		__u32 index = opaque(stage->first + i) % MAX_LIMITS;
+		const struct limit *limit = &rule->limits[index];
+
+		if (!(limit->counts & p->counted) || holds_no_seat(p, limit))
+			continue;
+		if (!is_ceiling(limit))
+			meter_prefetch(p, limit);
+		set |= 1 << index;
+	}
+	p->limits = set;
+	return 0;
+}
+
+// Takes the stage's steps from the given one on, after limits_prefetch. If a limit refuses, it leaves that
+// one's index in the decision, and returns REFUSED with the set of limits that have been charged.
+__global __u32 limits_take_steps(struct packet *p, const struct stage *stage, __u32 from)
+{
+	if (!p || !stage)
+		return 0;
+
+	__u32 charged = 0;
+
+#pragma nounroll
+	for (__u32 i = 0; i < MAX_STEPS && from + i < stage->step_count; i++) {
+		const struct step *step = &stage->steps[opaque(from + i) % MAX_STEPS];
+		const struct limit *limit = limit_at(rule_at(p->decision.rule), step->limit);
+
+		if (!(p->limits >> step->limit % MAX_LIMITS & 1))
+			continue;
+		p->decision.limit = step->limit;
+		if (!meter(p, limit, amount_of(p, limit), step->spends ? CHARGE_SPEND : CHARGE_PEEK,
+			   meter_bucket_outlined))
+			return charged | REFUSED;
+		charged |= step->spends;
+	}
+	return 0;
+}
+
+static __always_inline const struct limit *refusing_limit(const struct packet *p)
+{
+	return limit_at(rule_at(p->decision.rule), p->decision.limit);
+}
+
+// A limit that refuses takes back what its tier has spent, but not what narrower ones have: so a ceiling hides
+// no flooder.
+static __always_inline bool limits_admit_from(struct packet *p, const struct stage *stage, __u32 step)
+{
+	__u32 outcome = limits_take_steps(p, stage, step);
+
+	if (!outcome)
 		return true;
 
-	__u32 tier = limit_at(rule, p->decision.limit)->tier;
+	__u32 refunds = outcome & ALL_LIMITS & ALL_LIMITS << refusing_limit(p)->tier % MAX_LIMITS;
 
-	if (tier < p->decision.limit)
-		limits_charge(p, tier, p->decision.limit, -1, CHARGE_FORCE);
+	if (refunds)
+		limits_force(p, refunds, -1);
 	return false;
+}
+
+static __always_inline bool limits_rehearse(struct packet *p, const struct stage *stage)
+{
+	limits_prefetch(p, stage);
+	return limits_admit_from(p, stage, 0);
+}
+
+// Whether this core is busy with a flood that the rule's first limit is likely to refuse by itself.
+static __always_inline bool is_refusing(const struct packet *p)
+{
+	const struct rule_counters *mine = array_at(&counters, p->decision.rule);
+
+	return mine && mine->refusing;
 }
 
 // Some limit of the stage must count this packet.
@@ -69,13 +114,17 @@ static __always_inline bool limits_admit(struct packet *p, const struct rule *ru
 	const struct limit *limit = limit_at(rule, stage->first);
 	bool alone = !CONSTANT(several_limits) || stage->end == stage->first + 1;
 
-	// The first limit is the one that refuses most of a flood, so it is asked inline, before any other is fetched.
+	if (!alone && !is_refusing(p))
+		limits_prefetch(p, stage);
+
+	// The first step is about the limit that refuses most of a flood, so it is inline.
 	p->decision.limit = stage->first;
 	if ((alone || limit->counts & p->counted) &&
 	    !meter(p, limit, amount_of(p, limit), alone ? CHARGE_SPEND : CHARGE_PEEK, meter_bucket))
 		return false;
 	if (alone)
 		return true;
-	limits_prefetch(p, stage->first + 1);
-	return limits_admit_several(p, rule, stage, stage->first + 1);
+	if (!p->limits)
+		limits_prefetch(p, stage);
+	return limits_admit_from(p, stage, 1);
 }

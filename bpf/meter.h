@@ -2,6 +2,7 @@
 #pragma once
 
 #include "counters.h"
+#include "horizons.h"
 #include "proven.h"
 #include "windows.h"
 
@@ -22,6 +23,20 @@ static __always_inline __u64 limit_tag(const struct limit *limit, const struct p
 static __always_inline bool is_ceiling(const struct limit *limit)
 {
 	return CONSTANT(other_keys) && limit->key == KEY_NONE;
+}
+
+// Most of those who send a SYN have no connection yet, and a flood has none at all.
+PINNED(__u64, seat_horizons);
+
+static __always_inline bool is_seated(const struct limit *limit)
+{
+	return CONSTANT(concurrent) && limit->counts == COUNTED_CONCURRENT;
+}
+
+static __always_inline bool holds_no_seat(const struct packet *p, const struct limit *limit)
+{
+	return is_seated(limit) && !is_ceiling(limit) && !CONSTANT(dry_run) &&
+	       !may_have_entry(&seat_horizons, limit_tag(limit, p), p->now);
 }
 
 struct scales {
@@ -91,6 +106,23 @@ static __always_inline __u64 time_for(const struct pace *pace, struct packet *p,
 	if (!p->fine_now)
 		p->fine_now = clock_fine();
 	return p->fine_now;
+}
+
+// Only the quarter matters to a window, so the coarse clock will do unless it is about to leave one, or has just done
+// so. A kernel without one-shot timers lets the two clocks drift apart, which must not make the window hop between
+// them.
+static __always_inline __u64 window_clock(const struct pace *pace, struct packet *p, __u64 at)
+{
+	__u64 clock = pace_read(pace, at);
+
+	if (likely((clock + pace->margin) % (1 << QUARTER_SHIFT) >= 2ULL * pace->margin))
+		return clock;
+
+	__s64 ahead = time_for(pace, p, at) - at;
+
+	return pace_read(pace, at + (ahead > CLOCKS_APART    ? CLOCKS_APART
+				     : ahead < -CLOCKS_APART ? -CLOCKS_APART
+							     : ahead));
 }
 
 static __always_inline void trace_level(const struct packet *p, __s64 level)
@@ -192,10 +224,13 @@ __global bool meter_window(struct packet *p, const struct limit *limit, __s64 am
 			p->no_room = true;
 			return true;
 		}
+		// If this fails, a SYN too many may pass. Its handshake is still refused.
+		if (is_seated(limit) && how != CHARGE_PEEK && amount > 0)
+			horizon_reach(&seat_horizons, tag, p->now + pace->span);
 	}
 
 	bool bytes = limit->counts == COUNTED_BYTES;
-	struct window w = window_open(quarters, tag, pace_read(pace, time_for(pace, p, at)), bytes);
+	struct window w = window_open(quarters, tag, window_clock(pace, p, at), bytes);
 	__u64 used = window_sum(w);
 	bool fits = window_charge(w, used, pace->size, amount, how);
 
@@ -228,7 +263,7 @@ static __always_inline bool meter(struct packet *p, const struct limit *limit, _
 				  bucket_fn bucket)
 {
 	// A seat is taken only once the handshake is known to be let through.
-	if (CONSTANT(dry_run) || (CONSTANT(concurrent) && limit->counts == COUNTED_CONCURRENT))
+	if (CONSTANT(dry_run) || is_seated(limit))
 		how = CHARGE_PEEK;
 	if (CONSTANT(windows) && limit->window)
 		return meter_window(p, limit, amount, how, p->now);
@@ -246,7 +281,7 @@ static __always_inline void meter_prefetch(const struct packet *p, const struct 
 	const struct slot *likeliest = first_set(t, tag)->ways;
 
 	(void)READ_ONCE(likeliest->tag);
-	if (CONSTANT(windows) && limit->window && limit->counts != COUNTED_CONCURRENT) {
+	if (CONSTANT(windows) && limit->window && !is_seated(limit)) {
 		// Most keys have one of the first two slots, whose counters lie side by side.
 		const struct quarters *first = column_extra(limit->column, table_index(t, likeliest));
 		const struct quarters *second = column_extra(limit->column, table_index(t, likeliest) + 1);

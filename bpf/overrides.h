@@ -1,13 +1,13 @@
 // The operator's bans and timed allowances, by address or prefix. Only the agent writes them.
 //
-// They are exact keys in a hash map, tried for each prefix length in use. A bit filter in front spares nearly
+// They are exact keys in a hash map, tried for each prefix length in use. A Bloom filter in front spares nearly
 // all other sources the map.
 #pragma once
 
 #include "rules.h"
 
 enum override_layout {
-	OVERRIDE_FILTER_BITS = 23, // of an index
+	OVERRIDE_MARKS = 3, // the bits that a key sets, all in one word of the filter
 };
 
 struct override_key {
@@ -28,21 +28,26 @@ struct {
 	__type(value, struct override);
 } overrides SEC(".maps");
 
-ARRAY(override_filter, __u64);
+// As small as `capacity` allows, so that it stays in the cache.
+PINNED(__u64, override_filter);
 
 enum standing {
 	STANDING_BANNED = 1 << 0,
 	STANDING_ALLOWED = 1 << 1,
 };
 
-// The agent computes the same bit. A collision costs only a lookup, so this hash needs no secret.
-static __always_inline bool override_may_exist(const struct override_key *key)
+// The agent computes the same bits. A collision costs only a lookup, so this hash needs no secret.
+static __always_inline bool override_may_exist(struct override_key key)
 {
-	__u64 sum = key->prefix.halves[0] * 0xbf58476d1ce4e5b9ULL + key->prefix.halves[1] + key->length;
-	__u64 bit = opaque(hash_finish(sum)) >> (64 - OVERRIDE_FILTER_BITS);
-	const __u64 *word = array_at(&override_filter, bit / 64);
+	__u64 hash = hash_finish(key.prefix.halves[0] * 0xbf58476d1ce4e5b9ULL + key.prefix.halves[1] + key.length);
+	__u64 word =
+		READ_ONCE(((__u64 *)unbounded(&override_filter))[scale(opaque(hash) >> 32, CONSTANT(filter_words))]);
+	__u64 marked = 1;
 
-	return word && READ_ONCE(*word) >> bit % 64 & 1;
+#pragma unroll
+	for (int i = 1; i <= OVERRIDE_MARKS; i++)
+		marked &= word >> (hash >> (32 - 6 * i)) % 64;
+	return marked;
 }
 
 static __always_inline const struct lengths *override_lengths(const struct packet *p)
@@ -50,21 +55,25 @@ static __always_inline const struct lengths *override_lengths(const struct packe
 	return &shared.override_lengths[opaque(p->tuple.ipv6) & 1];
 }
 
-static __always_inline __u32 standing_at_length(const struct packet *p, __u64 length)
+static __always_inline struct override_key override_key_of(const struct packet *p, __u64 length)
 {
-	if (length >= PREFIX_LENGTHS)
-		return 0;
-
 	const union address *mask = &policy.prefix_masks[length], *source = &p->tuple.remote;
-	struct override_key key = {
+
+	return (struct override_key){
 		.prefix.halves = { source->halves[0] & mask->halves[0], source->halves[1] & mask->halves[1] },
 		.length = length,
 	};
-	const struct override *found = override_may_exist(&key) ? bpf_map_lookup_elem(&overrides, &key) : NULL;
+}
 
-	if (!found)
-		return 0;
-	return (p->now < found->ban_until ? STANDING_BANNED : 0) | (p->now < found->allow_until ? STANDING_ALLOWED : 0);
+// The length at an index of the family's list, or at a hole one that no prefix has.
+static __always_inline __u64 override_length(const struct packet *p, __u64 index)
+{
+	return opaque(READ_ONCE(override_lengths(p)->lengths[index]) - 1ULL);
+}
+
+static __always_inline bool may_have_standing(const struct packet *p, __u64 length)
+{
+	return length < PREFIX_LENGTHS && override_may_exist(override_key_of(p, length));
 }
 
 struct standing_search {
@@ -74,11 +83,18 @@ struct standing_search {
 
 static long standing_step(__u32 i, struct standing_search *search)
 {
-	__u64 checked = opaque(i);
+	__u64 index = opaque(i), now = search->p->now;
+	__u64 length = index < PREFIX_LENGTHS ? override_length(search->p, index) : PREFIX_LENGTHS;
 
-	if (checked < PREFIX_LENGTHS)
-		search->standing |=
-			standing_at_length(search->p, READ_ONCE(override_lengths(search->p)->lengths[checked]) - 1ULL);
+	if (!may_have_standing(search->p, length))
+		return 0;
+
+	struct override_key key = override_key_of(search->p, length);
+	const struct override *found = bpf_map_lookup_elem(&overrides, &key);
+
+	if (found)
+		search->standing |= (now < found->ban_until ? STANDING_BANNED : 0) |
+				    (now < found->allow_until ? STANDING_ALLOWED : 0);
 	return 0;
 }
 
@@ -87,21 +103,18 @@ __global __u32 standing_search(const struct packet *p)
 {
 	struct standing_search search = { p };
 
-	if (!p)
-		return 0;
-
-	// Most hosts ban at one or two lengths, which need no calls.
-	const struct lengths *in_use = override_lengths(p);
-	__u32 count = READ_ONCE(in_use->count);
-
-	if (count <= 2)
-		return standing_at_length(p, READ_ONCE(in_use->lengths[0]) - 1ULL) |
-		       standing_at_length(p, READ_ONCE(in_use->lengths[1]) - 1ULL);
-	bpf_loop(count, standing_step, &search, 0);
+	if (p)
+		bpf_loop(READ_ONCE(override_lengths(p)->count), standing_step, &search, 0);
 	return search.standing;
 }
 
+// Most hosts ban at one or two lengths, and most sources then need no call.
 static __always_inline __u32 standing_of(const struct packet *p)
 {
-	return READ_ONCE(override_lengths(p)->count) ? standing_search(p) : 0;
+	__u32 count = READ_ONCE(override_lengths(p)->count);
+
+	if (!count || (count <= 2 && !may_have_standing(p, override_length(p, 0)) &&
+		       !may_have_standing(p, override_length(p, 1))))
+		return 0;
+	return standing_search(p);
 }

@@ -24,6 +24,7 @@ struct pace {
 	__u64 until;   // when the next pace takes over
 	__u64 span;    // how long a key's spending matters
 	__u32 quantum; // how much a key of a shared limit spends before the agent hears of it
+	__u32 margin;  // of a window: how far its clock moves in CLOCKS_APART
 	bool fine;     // a tick is too long for this limit
 	bool cut;      // the agent has lowered it
 } __attribute__((aligned(64)));

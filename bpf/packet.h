@@ -94,14 +94,15 @@ struct packet {
 	bool quotes_known_flow; // it is an ICMP error about one
 
 	__u8 counted;	// enum counted
+	__u8 limits;	// a bit for each of its rule's that has a say on it
 	bool known;	// it belongs to a connection that was let in
 	bool rehearsed; // to one that an observed limit would have kept out
 	bool cut;	// the last limit that it met is lowered by the agent
 	bool no_room;	// a table had no slot for it
-	__u32 flow;	// its slot in the flow table
-	__u64 flow_state;
 
 	struct decision decision;
+	__u32 flow; // its slot in the flow table
+	__u64 flow_state;
 };
 
 static __always_inline bool is_tcp(const struct packet *p)

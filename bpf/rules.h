@@ -44,15 +44,24 @@ struct limit {
 	__u8 tier;   // the first limit with the same `per`; a packet fits all of a tier, or spends nothing on it
 };
 
+#define MAX_STEPS (2 * MAX_LIMITS)
+
+// One limit is asked whether the packet fits, or charged with it.
+struct step {
+	__u8 limit;
+	__u8 spends; // the limit's bit, or zero to ask
+};
+
 // The limits that are enforced, or those that are only observed, with the bans that they lead to.
 struct stage {
 	__u64 ban_salt;	     // zero if the rule has no bans
 	__u64 host_ban_salt; // zero if no rule has bans with `scope: host`
 	__u8 first;
-	__u8 own_end;
 	__u8 end;
 	__u8 counts;   // enum counted
 	bool observed; // its bans are only reported
+	__u8 step_count;
+	struct step steps[MAX_STEPS];
 };
 
 struct ban_terms {

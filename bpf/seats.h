@@ -18,6 +18,12 @@ static __always_inline __u64 seat_quarter_length(const struct rule *rule)
 	return rule->idle_tcp / (WINDOW_QUARTERS - 1);
 }
 
+// The middle of the seat's quarter.
+static __always_inline __u64 seat_time(const struct seat *seat, const struct rule *rule)
+{
+	return seat->quarter * seat_quarter_length(rule) + seat_quarter_length(rule) / 2;
+}
+
 // Adds `amount` to the `concurrent` limits among the rule's first `end`, and returns the index of one that
 // refuses, or `end`. Observed limits never do.
 __global __u32 seats_add(struct packet *p, const struct seat *seat, __s64 amount, enum charge how, __u32 end)
@@ -25,14 +31,15 @@ __global __u32 seats_add(struct packet *p, const struct seat *seat, __s64 amount
 	if (!p || !seat)
 		return end;
 
-	const struct rule *rule = rule_at(seat->rule);
-	__u64 length = seat_quarter_length(rule), at = seat->quarter * length + length / 2;
-
 #pragma nounroll
-	for (__u32 i = 0; i < MAX_LIMITS && i < end; i++)
-		if (rule->limits[i].counts == COUNTED_CONCURRENT &&
-		    !meter_window(p, &rule->limits[i], amount, i < rule->enforced.end ? how : CHARGE_FORCE, at))
+	for (__u32 i = 0; i < MAX_LIMITS && i < end; i++) {
+		const struct rule *rule = rule_at(seat->rule);
+		const struct limit *limit = limit_at(rule, i);
+
+		if (limit->counts == COUNTED_CONCURRENT &&
+		    !meter_window(p, limit, amount, i < rule->enforced.end ? how : CHARGE_FORCE, seat_time(seat, rule)))
 			return i;
+	}
 	return end;
 }
 

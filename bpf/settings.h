@@ -12,6 +12,7 @@ struct load_constants {
 	__u64 tick_ns;
 	__u32 source_sets; // in each table that is keyed by source
 	__u32 flow_sets;
+	__u32 filter_words;
 
 	// What the policy uses.
 	__u8 rule_words; // of 64 rules each

@@ -61,11 +61,7 @@ static __always_inline __u32 tag_owner(__u64 tag)
 // A tag's sets follow from the tag alone, so a table can be resized without its keys.
 static __always_inline __u64 first_set_number(struct table t, __u64 tag)
 {
-	__u64 scaled = opaque(tag << 1) >> 32;
-
-	// Older verifiers keep the bounds of a product only if its second operand is the constant.
-	asm("%0 *= %1" : "+r"(scaled) : "r"(t.sets));
-	return opaque(scaled >> 32);
+	return scale(opaque(tag << 1) >> 32, t.sets);
 }
 
 static __always_inline struct set *first_set(struct table t, __u64 tag)

@@ -72,7 +72,7 @@ func compileRule(rule policy.Rule, entry ruleEntry) bpfobj.CRule {
 
 // compileStage writes the limits into the rule, from index first on.
 func compileStage(rule *bpfobj.CRule, limits []limitEntry, first uint8) bpfobj.CStage {
-	stage := bpfobj.CStage{First: first, OwnEnd: first, End: first}
+	stage := bpfobj.CStage{First: first, End: first}
 	tier := first
 	for i, entry := range limits {
 		if limit := entry.Configured; i > 0 && !limit.Own() && limit.Per != limits[i-1].Configured.Per {
@@ -83,10 +83,8 @@ func compileStage(rule *bpfobj.CRule, limits []limitEntry, first uint8) bpfobj.C
 		rule.Limits[stage.End] = limit
 		stage.Counts |= uint8(limit.Counts)
 		stage.End++
-		if limit.Own {
-			stage.OwnEnd = stage.End
-		}
 	}
+	compileSteps(&stage, rule)
 	return stage
 }
 
@@ -113,7 +111,7 @@ func compileBans(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
 			Length: uint64(rule.Ban.For), Longest: uint64(rule.Ban.Max), Host: rule.Ban.Scope == policy.ScopeHost,
 		}
 		compiled.Enforced.BanSalt = r.banSalt(rule.Name, source, false, observing)
-		if compiled.Observed.OwnEnd > compiled.Observed.First {
+		if slices.ContainsFunc(rule.Limits, isOwnRehearsal) {
 			compiled.Observed.BanSalt = r.banSalt(rule.Name, source, true, observing)
 		}
 		if compiled.Ban.Host {
@@ -123,7 +121,7 @@ func compileBans(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
 
 	hostSource := bannedPrefix(hostLimits)
 	out.HostBanMasks = masksOf(hostSource)
-	rehearsed := slices.ContainsFunc(hostLimits, func(l policy.Limit) bool { return l.Observe && l.Own() })
+	rehearsed := slices.ContainsFunc(hostLimits, isOwnRehearsal)
 	for _, entry := range r.Rules {
 		compiled := &out.Rules[entry.Slot]
 		compiled.Enforced.Observed, compiled.Observed.Observed = observing, true
@@ -135,6 +133,8 @@ func compileBans(out *bpfobj.CCompiledPolicy, p *policy.Policy, r *registry) {
 		}
 	}
 }
+
+func isOwnRehearsal(l policy.Limit) bool { return l.Observe && l.Own() }
 
 // bannedPrefix is the narrowest source that the limits know, so that a ban hits no neighbour with its own.
 func bannedPrefix(limits []policy.Limit) policy.PrefixLengths {

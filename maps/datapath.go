@@ -51,6 +51,7 @@ func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error
 	c.Seeds = d.registry.Seeds
 	c.CoarseEpoch, c.FineEpoch, c.TickNs = s.clock.epoch.Coarse, s.clock.epoch.Fine, uint64(s.clock.tick)
 	c.SourceSets, c.FlowSets = setsFor(p.Capacity.Sources), setsFor(p.Capacity.Flows)
+	c.FilterWords = filterWordsFor(p.Capacity.Bans)
 	c.InjectedClock = s.clock.program == nil
 	c.Traced = c.InjectedClock
 

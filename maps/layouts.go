@@ -32,7 +32,7 @@ const (
 // adaptableConstants may differ between the table that is carried over and the new one. Any other constant says what a
 // state word or a tag means, so a table with another value of it is of no use.
 var adaptableConstants = []string{
-	"TABLE_WAYS", "SETS_PER_PAGE", "HORIZONS", "PACERS", "OVERRIDE_FILTER_BITS", "TOKEN_SHIFT", "BYTE_SHIFT",
+	"TABLE_WAYS", "SETS_PER_PAGE", "HORIZONS", "PACERS", "OVERRIDE_MARKS", "TOKEN_SHIFT", "BYTE_SHIFT",
 }
 
 // layouts are known by their digests.

@@ -9,17 +9,21 @@ import (
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
-// The index of the overrides is a bit filter over their keys, and each family's list of prefix lengths. Programs read
+// The index of the overrides is a Bloom filter over their keys, and each family's list of prefix lengths. Programs read
 // both while they change, so whatever an entry needs is never absent, and a length never moves.
 
-const filterWords = 1 << bpfobj.COverrideLayoutOVERRIDE_FILTER_BITS / 64
+// filterWordsFor gives each ban a byte. With a full table, about one in thirty other sources then needs a lookup.
+func filterWordsFor(bans int) uint32 { return uint32(bans/8 + 1) }
 
-// filterBit must agree with override_may_exist.
-func filterBit(key bpfobj.COverrideKey) (word, bit uint64) {
+// filterMarks must agree with override_may_exist.
+func filterMarks(key bpfobj.COverrideKey, words int) (word, marks uint64) {
 	bytes := key.Prefix.Bytes[:]
 	sum := binary.LittleEndian.Uint64(bytes)*0xbf58476d1ce4e5b9 + binary.LittleEndian.Uint64(bytes[8:]) + key.Length
-	index := (sum ^ sum>>32) * 0x9e3779b97f4a7c15 >> (64 - bpfobj.COverrideLayoutOVERRIDE_FILTER_BITS)
-	return index / 64, 1 << (index % 64)
+	hash := (sum ^ sum>>32) * 0x9e3779b97f4a7c15
+	for i := range bpfobj.COverrideLayoutOVERRIDE_MARKS {
+		marks |= 1 << (hash >> (32 - 6*(i+1)) % 64)
+	}
+	return hash >> 32 * uint64(words) >> 32, marks
 }
 
 // lengthSet says, by family, which prefix lengths are in use.
@@ -45,10 +49,10 @@ func (d *Datapath) indexOverrides(keys []bpfobj.COverrideKey) error {
 		}
 		countLengths(list)
 	}
-	return withView(d.maps[bpfobj.CMapOverrideFilter], func(filter []uint64) {
+	return withView(d.maps[filterSection], func(filter []uint64) {
 		for _, key := range keys {
-			word, bit := filterBit(key)
-			atomic.OrUint64(&filter[word], bit)
+			word, marks := filterMarks(key, len(filter))
+			atomic.OrUint64(&filter[word], marks)
 		}
 	})
 }
@@ -64,12 +68,12 @@ func (d *Datapath) reindexOverrides(keys []bpfobj.COverrideKey) error {
 		}
 		countLengths(list)
 	}
-	needed := make([]uint64, filterWords)
+	needed := make([]uint64, d.constants.FilterWords)
 	for _, key := range keys {
-		word, bit := filterBit(key)
-		needed[word] |= bit
+		word, marks := filterMarks(key, len(needed))
+		needed[word] |= marks
 	}
-	return withView(d.maps[bpfobj.CMapOverrideFilter], func(filter []uint64) {
+	return withView(d.maps[filterSection], func(filter []uint64) {
 		for i, word := range needed {
 			if filter[i] != word {
 				atomic.StoreUint64(&filter[i], word)

@@ -217,7 +217,7 @@ func (d *Datapath) carryOverrides() (err error) {
 	var present overrideBatch
 	if old := d.predecessors(bpfobj.CMapOverrides); len(old) > 0 && d.isNew(bpfobj.CMapOverrides) {
 		present, err = readOldOverrides(old[0])
-	} else if d.isNew(bpfobj.CMapOverrideFilter) || d.isNew(sharedSection) {
+	} else if d.isNew(filterSection) || d.isNew(sharedSection) {
 		present, err = readOverrides(table)
 	}
 	if err != nil {

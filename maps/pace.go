@@ -52,6 +52,7 @@ func (s *State) paceFor(limit policy.Limit, idle time.Duration) bpfobj.CPace {
 		pace.Whole, pace.Fraction = slope(windowQuarters-1, oneQuarter, limit.Rate.Period, false)
 		pace.Span = uint64(limit.Rate.Period) / (windowQuarters - 1) * windowQuarters
 		pace.Fine = true // a late tick would shorten a window
+		pace.Margin = uint32(min(readPace(pace, moment{Fine: uint64(bpfobj.CClockBoundsCLOCKS_APART)}), oneQuarter))
 	default:
 		pace.Whole, pace.Fraction = slope(limit.Rate.Count, unitOf(limit), limit.Rate.Period, true)
 		pace.Size *= unitOf(limit)

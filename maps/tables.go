@@ -20,6 +20,8 @@ const (
 	askersSection       = ".data.askers"
 	banHorizonsSection  = ".data.ban_horizons"
 	flowHorizonsSection = ".data.flow_horizons"
+	seatHorizonsSection = ".data.seat_horizons"
+	filterSection       = ".data.override_filter"
 	firstColumnSection  = ".data.column0"
 	traceSection        = ".data.trace"
 	policySection       = ".bss"
@@ -91,13 +93,14 @@ func tableSpecs(object *ebpf.CollectionSpec, capacity policy.Capacity, columns [
 	fixed(bpfobj.CMapFragments, slotsSpec("fragments", uint32(bpfobj.CFragmentLayoutFRAGMENT_SETS)), fragmentTypes)
 	fixed(askersSection, slotsSpec("askers", uint32(bpfobj.CAskerLayoutASKER_SETS)), slotTypes)
 	fixed(bpfobj.CMapServedPorts, declared(bpfobj.CMapServedPorts, 1<<16), plainWords)
-	fixed(bpfobj.CMapOverrideFilter, declared(bpfobj.CMapOverrideFilter, filterWords), bansTypes)
+	fixed(filterSection, arraySpec("override_filter", filterWordsFor(capacity.Bans)*sizeOf[uint64](), 1), bansTypes)
 	fixed(bpfobj.CMapCounters, declared(bpfobj.CMapCounters, 0), counterTypes)
 	fixed(bpfobj.CMapIncidents, declared(bpfobj.CMapIncidents, 0), counterTypes)
 	fixed(bpfobj.CMapEvents, declared(bpfobj.CMapEvents, 0), eventTypes)
 	horizonBytes := uint32(bpfobj.CHorizonLayoutHORIZONS) * sizeOf[uint64]()
 	fixed(banHorizonsSection, arraySpec("ban_horizons", horizonBytes, 1), autoBanTypes)
 	fixed(flowHorizonsSection, arraySpec("flow_horizons", horizonBytes, 1), flowTypes)
+	fixed(seatHorizonsSection, arraySpec("seat_horizons", horizonBytes, 1), limitTypes)
 	if slices.Contains(columns, int(bpfobj.CColumnCOLUMN_USAGE)) {
 		fixed(bpfobj.CMapUsage, declared(bpfobj.CMapUsage, 0), usageTypes)
 	}

@@ -2,6 +2,7 @@ package maps
 
 import (
 	"fmt"
+	"net/netip"
 
 	"github.com/cilium/ebpf"
 
@@ -19,6 +20,20 @@ func (d *Datapath) Trace(hook Hook, frame []byte) (Decision, error) {
 	return d.decide(program, frame)
 }
 
+// EarnedBan returns the source that the last packet of Trace had banned under its rule, even if only observed.
+func (d *Datapath) EarnedBan() (netip.Prefix, bool) {
+	trace, compiled := d.trace.first(), d.policy.first()
+	if !trace.EarnedBan {
+		return netip.Prefix{}, false
+	}
+	terms := &compiled.Rules[trace.Decision.Rule].Ban
+	masks := terms.Masks
+	if terms.Host {
+		masks = compiled.HostBanMasks
+	}
+	return prefixUnder(masks, trace.Offender.Remote, trace.Offender.Ipv6), true
+}
+
 // Send runs an Ethernet frame through the egress program, as if the host had sent it.
 func (d *Datapath) Send(frame []byte) error {
 	program, err := d.Program(Egress)
@@ -32,6 +47,7 @@ func (d *Datapath) Send(frame []byte) error {
 }
 
 func (d *Datapath) decide(program *ebpf.Program, frame []byte) (Decision, error) {
+	d.trace.first().EarnedBan = false
 	if err := runFrame(program, frame); err != nil {
 		return Decision{}, fmt.Errorf("run a frame through the datapath: %w", err)
 	}

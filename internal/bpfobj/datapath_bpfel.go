@@ -97,6 +97,12 @@ type CChargeRequest struct {
 	_      [5]byte
 }
 
+type CClockBounds uint32
+
+const (
+	CClockBoundsCLOCKS_APART CClockBounds = 100000000
+)
+
 type CClockReading struct {
 	_      structs.HostLayout
 	Coarse uint64
@@ -281,6 +287,7 @@ type CLoadConstants struct {
 	TickNs           uint64
 	SourceSets       uint32
 	FlowSets         uint32
+	FilterWords      uint32
 	RuleWords        uint8
 	Ports            bool
 	SourcePorts      bool
@@ -302,7 +309,7 @@ type CLoadConstants struct {
 	InjectedClock    bool
 	Traced           bool
 	DryRun           bool
-	_                [3]byte
+	_                [7]byte
 }
 
 type COverride struct {
@@ -320,7 +327,7 @@ type COverrideKey struct {
 type COverrideLayout uint32
 
 const (
-	COverrideLayoutOVERRIDE_FILTER_BITS COverrideLayout = 23
+	COverrideLayoutOVERRIDE_MARKS COverrideLayout = 3
 )
 
 type CPace struct {
@@ -332,9 +339,10 @@ type CPace struct {
 	Until    uint64
 	Span     uint64
 	Quantum  uint32
+	Margin   uint32
 	Fine     bool
 	Cut      bool
-	_        [10]byte
+	_        [6]byte
 }
 
 type CPaceLayout uint32
@@ -358,11 +366,14 @@ type CPacer struct {
 }
 
 type CPacketTrace struct {
-	_        structs.HostLayout
-	Decision CDecision
-	Metered  uint8
-	_        [1]byte
-	Levels   [8]int64
+	_         structs.HostLayout
+	Decision  CDecision
+	Metered   uint8
+	_         [1]byte
+	Levels    [8]int64
+	EarnedBan bool
+	_         [7]byte
+	Offender  CTuple
 }
 
 type CQuarters struct {
@@ -412,6 +423,8 @@ type CRuleCounters struct {
 	NextEvent     uint64
 	SkippedEvents uint64
 	NextSample    uint64
+	Refusing      bool
+	_             [7]byte
 	Tallies       [4][16]CTally
 }
 
@@ -473,11 +486,18 @@ type CStage struct {
 	BanSalt     uint64
 	HostBanSalt uint64
 	First       uint8
-	OwnEnd      uint8
 	End         uint8
 	Counts      uint8
 	Observed    bool
+	StepCount   uint8
+	Steps       [16]CStep
 	_           [3]byte
+}
+
+type CStep struct {
+	_      structs.HostLayout
+	Limit  uint8
+	Spends uint8
 }
 
 type CTableLayout uint32
@@ -550,9 +570,10 @@ type CWatch struct {
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	CMapAddressDirs     = "address_dirs"
+	CMapAddressNarrow   = "address_narrow"
 	CMapAddressRanges4  = "address_ranges4"
-	CMapAddressRanges6  = "address_ranges6"
 	CMapAddressSlots    = "address_slots"
+	CMapAddressWide     = "address_wide"
 	CMapColumnExtras    = "column_extras"
 	CMapColumns         = "columns"
 	CMapCounters        = "counters"
@@ -562,7 +583,6 @@ const (
 	CMapHeaderCopies    = "header_copies"
 	CMapIncidents       = "incidents"
 	CMapListClasses     = "list_classes"
-	CMapOverrideFilter  = "override_filter"
 	CMapOverrides       = "overrides"
 	CMapPortMasks       = "port_masks"
 	CMapServedPorts     = "served_ports"
@@ -576,16 +596,17 @@ const (
 	CProgXdplimitOut    = "xdplimit_out"
 	CProgXdplimitSeed   = "xdplimit_seed"
 	CProgXdplimitXdp    = "xdplimit_xdp"
-	CVarAddressBounds4  = "address_bounds4"
-	CVarAddressBounds6  = "address_bounds6"
+	CVarAddressBounds   = "address_bounds"
 	CVarAskers          = "askers"
 	CVarBanHorizons     = "ban_horizons"
 	CVarColumn0         = "column0"
 	CVarExports         = "exports"
 	CVarFlowHorizons    = "flow_horizons"
 	CVarFlows           = "flows"
+	CVarOverrideFilter  = "override_filter"
 	CVarPacers          = "pacers"
 	CVarPolicy          = "policy"
+	CVarSeatHorizons    = "seat_horizons"
 	CVarShared          = "shared"
 	CVarTrace           = "trace"
 )
@@ -647,9 +668,10 @@ type CProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type CMapSpecs struct {
 	AddressDirs     *ebpf.MapSpec `ebpf:"address_dirs"`
+	AddressNarrow   *ebpf.MapSpec `ebpf:"address_narrow"`
 	AddressRanges4  *ebpf.MapSpec `ebpf:"address_ranges4"`
-	AddressRanges6  *ebpf.MapSpec `ebpf:"address_ranges6"`
 	AddressSlots    *ebpf.MapSpec `ebpf:"address_slots"`
+	AddressWide     *ebpf.MapSpec `ebpf:"address_wide"`
 	ColumnExtras    *ebpf.MapSpec `ebpf:"column_extras"`
 	Columns         *ebpf.MapSpec `ebpf:"columns"`
 	Counters        *ebpf.MapSpec `ebpf:"counters"`
@@ -659,7 +681,6 @@ type CMapSpecs struct {
 	HeaderCopies    *ebpf.MapSpec `ebpf:"header_copies"`
 	Incidents       *ebpf.MapSpec `ebpf:"incidents"`
 	ListClasses     *ebpf.MapSpec `ebpf:"list_classes"`
-	OverrideFilter  *ebpf.MapSpec `ebpf:"override_filter"`
 	Overrides       *ebpf.MapSpec `ebpf:"overrides"`
 	PortMasks       *ebpf.MapSpec `ebpf:"port_masks"`
 	ServedPorts     *ebpf.MapSpec `ebpf:"served_ports"`
@@ -671,16 +692,17 @@ type CMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type CVariableSpecs struct {
-	AddressBounds4 *ebpf.VariableSpec `ebpf:"address_bounds4"`
-	AddressBounds6 *ebpf.VariableSpec `ebpf:"address_bounds6"`
+	AddressBounds  *ebpf.VariableSpec `ebpf:"address_bounds"`
 	Askers         *ebpf.VariableSpec `ebpf:"askers"`
 	BanHorizons    *ebpf.VariableSpec `ebpf:"ban_horizons"`
 	Column0        *ebpf.VariableSpec `ebpf:"column0"`
 	Exports        *ebpf.VariableSpec `ebpf:"exports"`
 	FlowHorizons   *ebpf.VariableSpec `ebpf:"flow_horizons"`
 	Flows          *ebpf.VariableSpec `ebpf:"flows"`
+	OverrideFilter *ebpf.VariableSpec `ebpf:"override_filter"`
 	Pacers         *ebpf.VariableSpec `ebpf:"pacers"`
 	Policy         *ebpf.VariableSpec `ebpf:"policy"`
+	SeatHorizons   *ebpf.VariableSpec `ebpf:"seat_horizons"`
 	Shared         *ebpf.VariableSpec `ebpf:"shared"`
 	Trace          *ebpf.VariableSpec `ebpf:"trace"`
 }
@@ -706,9 +728,10 @@ func (o *CObjects) Close() error {
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CMaps struct {
 	AddressDirs     *ebpf.Map `ebpf:"address_dirs"`
+	AddressNarrow   *ebpf.Map `ebpf:"address_narrow"`
 	AddressRanges4  *ebpf.Map `ebpf:"address_ranges4"`
-	AddressRanges6  *ebpf.Map `ebpf:"address_ranges6"`
 	AddressSlots    *ebpf.Map `ebpf:"address_slots"`
+	AddressWide     *ebpf.Map `ebpf:"address_wide"`
 	ColumnExtras    *ebpf.Map `ebpf:"column_extras"`
 	Columns         *ebpf.Map `ebpf:"columns"`
 	Counters        *ebpf.Map `ebpf:"counters"`
@@ -718,7 +741,6 @@ type CMaps struct {
 	HeaderCopies    *ebpf.Map `ebpf:"header_copies"`
 	Incidents       *ebpf.Map `ebpf:"incidents"`
 	ListClasses     *ebpf.Map `ebpf:"list_classes"`
-	OverrideFilter  *ebpf.Map `ebpf:"override_filter"`
 	Overrides       *ebpf.Map `ebpf:"overrides"`
 	PortMasks       *ebpf.Map `ebpf:"port_masks"`
 	ServedPorts     *ebpf.Map `ebpf:"served_ports"`
@@ -729,9 +751,10 @@ type CMaps struct {
 func (m *CMaps) Close() error {
 	return _CClose(
 		m.AddressDirs,
+		m.AddressNarrow,
 		m.AddressRanges4,
-		m.AddressRanges6,
 		m.AddressSlots,
+		m.AddressWide,
 		m.ColumnExtras,
 		m.Columns,
 		m.Counters,
@@ -741,7 +764,6 @@ func (m *CMaps) Close() error {
 		m.HeaderCopies,
 		m.Incidents,
 		m.ListClasses,
-		m.OverrideFilter,
 		m.Overrides,
 		m.PortMasks,
 		m.ServedPorts,
@@ -754,16 +776,17 @@ func (m *CMaps) Close() error {
 //
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CVariables struct {
-	AddressBounds4 *ebpf.Variable `ebpf:"address_bounds4"`
-	AddressBounds6 *ebpf.Variable `ebpf:"address_bounds6"`
+	AddressBounds  *ebpf.Variable `ebpf:"address_bounds"`
 	Askers         *ebpf.Variable `ebpf:"askers"`
 	BanHorizons    *ebpf.Variable `ebpf:"ban_horizons"`
 	Column0        *ebpf.Variable `ebpf:"column0"`
 	Exports        *ebpf.Variable `ebpf:"exports"`
 	FlowHorizons   *ebpf.Variable `ebpf:"flow_horizons"`
 	Flows          *ebpf.Variable `ebpf:"flows"`
+	OverrideFilter *ebpf.Variable `ebpf:"override_filter"`
 	Pacers         *ebpf.Variable `ebpf:"pacers"`
 	Policy         *ebpf.Variable `ebpf:"policy"`
+	SeatHorizons   *ebpf.Variable `ebpf:"seat_horizons"`
 	Shared         *ebpf.Variable `ebpf:"shared"`
 	Trace          *ebpf.Variable `ebpf:"trace"`
 }

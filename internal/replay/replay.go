@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -59,7 +60,6 @@ type replayer struct {
 
 	framer  capture.Framer
 	refused refusedFlows
-	bans    banWatch
 	packets uint64 // run so far
 }
 
@@ -67,7 +67,13 @@ type replayer struct {
 type batch struct {
 	packets   []capture.Packet
 	decisions []maps.Decision // by the index of the packet; zero for an outgoing one
-	bans      []datedBan
+	bans      []earnedBan
+}
+
+type earnedBan struct {
+	source netip.Prefix
+	rule   string
+	at     time.Duration
 }
 
 func load(p *policy.Policy, sets []*addrset.Set) (*replayer, error) {
@@ -79,7 +85,7 @@ func load(p *policy.Policy, sets []*addrset.Set) (*replayer, error) {
 	if err != nil {
 		return nil, errors.Join(err, state.Close())
 	}
-	r := &replayer{state: state, datapath: datapath, bans: newBanWatch(state, p)}
+	r := &replayer{state: state, datapath: datapath}
 	if err := datapath.Commit(func() error { return nil }); err != nil {
 		r.close()
 		return nil, err
@@ -110,9 +116,8 @@ func (r *replayer) replay(reader *capture.Reader, tally *tally) (*Report, error)
 	if err := kernel.Wait(); err != nil {
 		return nil, err
 	}
-	r.bans.collect()
 	tally.addPackets(running.packets, running.decisions)
-	tally.addBans(append(running.bans, r.bans.take()...))
+	tally.addBans(running.bans)
 
 	health, err := r.state.Health()
 	if err != nil {
@@ -128,40 +133,38 @@ func (r *replayer) replay(reader *capture.Reader, tally *tally) (*Report, error)
 // run puts a batch's packets through the datapath, and fills in the rest of it.
 func (r *replayer) run(b *batch) (err error) {
 	const prefetched = 64
-	b.decisions = slices.Grow(b.decisions[:0], len(b.packets))
+	b.decisions, b.bans = slices.Grow(b.decisions[:0], len(b.packets)), b.bans[:0]
 	for i := range b.packets {
 		if i%prefetched == 0 {
 			r.refused.memo.Prefetch(b.packets[i:min(i+prefetched, len(b.packets))])
 		}
 		p := &b.packets[i]
 		r.packets++
-		r.bans.beforeMoveTo(p.Time)
 		r.state.SetTime(p.Time)
 		var decision maps.Decision
 		if p.Outgoing {
 			err = r.send(p)
 		} else {
-			decision, err = r.receive(p)
+			decision, err = r.receive(p, b)
 		}
 		if err != nil {
 			return fmt.Errorf("packet %d: %w", r.packets, err)
 		}
 		b.decisions = append(b.decisions, decision)
 	}
-	b.bans = r.bans.take()
 	return nil
 }
 
 // receive judges a packet once. If it takes several frames, it has the verdict of the first that does not pass.
-func (r *replayer) receive(p *capture.Packet) (maps.Decision, error) {
+func (r *replayer) receive(p *capture.Packet, b *batch) (maps.Decision, error) {
 	outcome := maps.Decision{Verdict: maps.Pass}
 	for frame := range r.framer.Frames(p) {
 		decision, err := r.datapath.Trace(maps.XDP, frame)
 		if err != nil {
 			return maps.Decision{}, err
 		}
-		if decision.Reason == maps.ReasonSourceLimit {
-			r.bans.mayHaveBanned()
+		if source, earned := r.datapath.EarnedBan(); earned {
+			b.bans = append(b.bans, earnedBan{source, decision.Rule, p.Time})
 		}
 		if outcome.Verdict == maps.Pass {
 			outcome = decision

@@ -142,7 +142,7 @@ func TestEveryBanIsReportedOnce(t *testing.T) {
 
 // The capture is several windows long, and every window has refusals, bans and packets of the host's.
 func TestALongCaptureIsCountedExactly(t *testing.T) {
-	const rounds, knocks = 20, 6000
+	const rounds, knocks = 30_000, 4
 	var c tc.Capture
 	for round := range rounds {
 		at := time.Duration(round) * time.Hour

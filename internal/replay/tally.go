@@ -65,11 +65,11 @@ func (t *tally) addPackets(packets []capture.Packet, decisions []maps.Decision) 
 	}
 }
 
-func (t *tally) addBans(bans []datedBan) {
+func (t *tally) addBans(bans []earnedBan) {
 	for _, ban := range bans {
-		rule := t.byName[ban.Rule]
+		rule := t.byName[ban.rule]
 		rule.bans++
-		rule.source(ban.Source, banWeight, ban.at).bans++
+		rule.source(ban.source, banWeight, ban.at).bans++
 	}
 }
 
