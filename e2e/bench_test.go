@@ -24,26 +24,33 @@ func peakMegabytes(b *testing.B, agent *testagent.Agent) float64 {
 
 // BenchmarkList times `reload`, from a file that the agent has not seen until its last entry is enforced.
 func BenchmarkList(b *testing.B) {
-	for _, entries := range []int{1_000_000, 10_000_000} {
-		b.Run(fmt.Sprint(entries), func(b *testing.B) {
-			l, last, peak := newLab(b), netlab.IPv4.Clients[0], 0.0
-			l.WriteFile("block.txt", forgedList(0, entries-1)+lines(last))
-			for b.Loop() {
-				b.StopTimer()
-				l.policy(oneConnection)
-				agent := l.Start()
-				l.policy("block: {file: block.txt}\n%s", oneConnection)
-				b.StartTimer()
-				l.Run("reload")
-				b.StopTimer()
-				l.isDropped(last, sshPort)
-				peak = max(peak, peakMegabytes(b, agent))
-				agent.Stop(syscall.SIGINT)
-				b.StartTimer()
-			}
-			b.ReportMetric(peak, "peak-MB")
-		})
+	for _, family := range netlab.Families {
+		for _, entries := range []int{1_000_000, 10_000_000} {
+			b.Run(fmt.Sprint(family.Name, "/", entries), func(b *testing.B) { benchmarkList(b, family, entries) })
+		}
 	}
+}
+
+func benchmarkList(b *testing.B, family netlab.Family, entries int) {
+	b.Helper()
+	l, last, peak := newLab(b), family.Clients[0], 0.0
+	// Ten million IPv6 addresses are more than one file may hold.
+	l.WriteFile("a.txt", forgedListIn(family, 0, entries/2))
+	l.WriteFile("b.txt", forgedListIn(family, entries/2, entries/2-1)+lines(last))
+	for b.Loop() {
+		b.StopTimer()
+		l.policy(oneConnection)
+		agent := l.Start()
+		l.policy("block: [{file: a.txt}, {file: b.txt}]\n%s", oneConnection)
+		b.StartTimer()
+		l.Run("reload")
+		b.StopTimer()
+		l.isDropped(last, sshPort)
+		peak = max(peak, peakMegabytes(b, agent))
+		agent.Stop(syscall.SIGINT)
+		b.StartTimer()
+	}
+	b.ReportMetric(peak, "peak-MB")
 }
 
 // BenchmarkBans times 100,000 new bans until the last is enforced: by the command, and by a cold start from the store.

@@ -15,10 +15,12 @@ import (
 )
 
 // forgedList returns the text of a list of so many IPv4 addresses.
-func forgedList(first, entries int) string {
+func forgedList(first, entries int) string { return forgedListIn(netlab.IPv4, first, entries) }
+
+func forgedListIn(family netlab.Family, first, entries int) string {
 	var text []byte
 	for n := range entries {
-		text = append(forged(netlab.IPv4, first+n).AppendTo(text), '\n')
+		text = append(forged(family, first+n).AppendTo(text), '\n')
 	}
 	return string(text)
 }

@@ -21,7 +21,7 @@ const million = 1_000_000
 func BenchmarkCompile(b *testing.B) {
 	for _, shape := range shapes {
 		for _, size := range []struct{ entries, sets int }{{million, 1}, {million, 1000}, {10 * million, 1}} {
-			if size.sets > 1 && strings.HasSuffix(shape.name, "clumps") {
+			if size.sets > 1 && (strings.HasSuffix(shape.name, "clumps") || shape.name == "v6-sites") {
 				continue // they overlap in more ways than there are classes
 			}
 			b.Run(fmt.Sprintf("%s/entries=%d/sets=%d", shape.name, size.entries, size.sets), func(b *testing.B) {

@@ -1,11 +1,6 @@
 package addrtable
 
-import (
-	"cmp"
-	"math"
-	"math/bits"
-	"slices"
-)
+import "math"
 
 // spanBits is the width of a range's span, and the larger of its two units.
 const spanBits = 32
@@ -54,30 +49,4 @@ func (r *ranges6) add(hi, first, last uint64, class uint16) {
 func (r ranges6) ends(i int) (first, last key) {
 	last = r[i].last
 	return key{Hi: last.Hi, Lo: last.Lo - (uint64(r[i].span)+1)<<r[i].unit + 1}, last
-}
-
-// sorted orders ranges by their scrambled halves, and keeps the order within each. Those are spread evenly, so dealing
-// them into piles by their top bits leaves little to compare.
-func (r ranges6) sorted() ranges6 {
-	const perPile = 8
-	pileBits := bits.Len(uint(len(r) / perPile))
-	pile := func(x range6) uint64 { return x.last.Hi >> (64 - pileBits) }
-
-	starts := make([]uint32, 1<<pileBits+1)
-	for _, x := range r {
-		starts[pile(x)+1]++
-	}
-	for i := 1; i < len(starts); i++ {
-		starts[i] += starts[i-1]
-	}
-	sorted, next := make(ranges6, len(r)), slices.Clone(starts)
-	for _, x := range r {
-		sorted[next[pile(x)]] = x
-		next[pile(x)]++
-	}
-	byHalf := func(a, b range6) int { return cmp.Compare(a.last.Hi, b.last.Hi) }
-	for i := 1; i < len(starts); i++ {
-		slices.SortStableFunc(sorted[starts[i-1]:starts[i]], byHalf)
-	}
-	return sorted
 }

@@ -89,7 +89,7 @@ func newLayout(sets []*addrset.Set) (*layout, error) {
 		return nil, fmt.Errorf(
 			"the address lists make %d ranges, and at most %d fit: use fewer or shorter lists", n, maxRanges)
 	}
-	l.narrow = l.narrow.sorted()
+	addrset.SortBy(l.narrow, func(r *range6) key { return r.last })
 	l.index(ipv4, len(l.ranges4), l.ends4)
 	l.index(narrow, len(l.narrow), l.narrow.ends)
 	l.index(wide, len(l.wide), l.wide.ends)

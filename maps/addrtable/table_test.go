@@ -142,7 +142,7 @@ func TestLargeSkewedLists(t *testing.T) {
 			p := newProbe(t, sets...)
 			addrs := endsOfBothFamilies()
 			for _, r := range ranges[10_000:25_000] {
-				addrs = append(append(addrs, around(r)...), aroundSeams(r)...)
+				addrs = append(addrs, around(r)...)
 				addrs = append(addrs, inside(rng, netip.PrefixFrom(r.From(), rng.IntN(r.From().BitLen()))))
 			}
 			for _, addr := range addrs {

@@ -1,7 +1,6 @@
 package addrset
 
 import (
-	"cmp"
 	"slices"
 
 	"go4.org/netipx"
@@ -29,7 +28,7 @@ func (b *Builder) Add(r netipx.IPRange) {
 func (b *Builder) Set() *Set {
 	v4, v6 := b.v4.take(), b.v6.take()
 	sort4(v4)
-	sort6(v6, 0)
+	SortBy(v6, func(r *Range6) Uint128 { return r.First })
 	return &Set{V4: coalesce4(v4), V6: coalesce6(v6)}
 }
 
@@ -52,82 +51,6 @@ func (p *pile[T]) take() []T {
 	all := slices.Concat(append(p.full, p.top)...)
 	*p = pile[T]{}
 	return all
-}
-
-// fewRanges is the length below which comparing is quicker than a radix pass.
-const fewRanges = 64
-
-// sort4 orders ranges by their first address, a byte at a time from the lowest. For a million it is
-// several times as quick as slices.SortFunc, and its time stays linear.
-func sort4(ranges []Range4) {
-	if len(ranges) < fewRanges {
-		slices.SortFunc(ranges, func(a, b Range4) int { return cmp.Compare(a.First, b.First) })
-		return
-	}
-	from, to := ranges, make([]Range4, len(ranges))
-	for shift := 0; shift < 32; shift += 8 { // an even number of passes ends in ranges
-		var next [256]int
-		for _, r := range from {
-			next[byte(r.First>>shift)]++
-		}
-		countsToOffsets(&next)
-		for _, r := range from {
-			digit := byte(r.First >> shift)
-			to[next[digit]] = r
-			next[digit]++
-		}
-		from, to = to, from
-	}
-}
-
-// sort6 orders ranges whose first addresses share depth leading bytes. It works in place, from the
-// highest byte, since few of the sixteen are needed to tell addresses apart.
-func sort6(ranges []Range6, depth int) {
-	if len(ranges) < fewRanges || depth == 16 {
-		slices.SortFunc(ranges, func(a, b Range6) int {
-			if a.First.Hi != b.First.Hi {
-				return cmp.Compare(a.First.Hi, b.First.Hi)
-			}
-			return cmp.Compare(a.First.Lo, b.First.Lo)
-		})
-		return
-	}
-	var counts [256]int
-	for i := range ranges {
-		counts[ranges[i].First.byteAt(depth)]++
-	}
-	next := counts
-	countsToOffsets(&next)
-	start := 0
-	for bucket, count := range counts {
-		end := start + count
-		for next[bucket] < end {
-			r := &ranges[next[bucket]]
-			home := r.First.byteAt(depth)
-			*r, ranges[next[home]] = ranges[next[home]], *r
-			next[home]++
-		}
-		if count > 1 {
-			sort6(ranges[start:end], depth+1)
-		}
-		start = end
-	}
-}
-
-func (n Uint128) byteAt(i int) byte {
-	if i < 8 {
-		return byte(n.Hi >> (56 - 8*i))
-	}
-	return byte(n.Lo >> (120 - 8*i))
-}
-
-// countsToOffsets turns the size of each bucket into the place where it starts.
-func countsToOffsets(buckets *[256]int) {
-	offset := 0
-	for i, count := range buckets {
-		buckets[i] = offset
-		offset += count
-	}
 }
 
 // coalesce4 joins the sorted ranges that overlap or touch, in place.
