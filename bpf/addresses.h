@@ -1,4 +1,4 @@
-// Which lists hold an address: one lookup in the table that maps/addrtable compiles.
+// Which lists hold an address: one answer for all of them, from the table that maps/addrtable compiles.
 //
 // Each space of keys has an array of sorted, disjoint ranges, and each range has a class, which stands
 // for the combination of lists that hold it. A lookup finds the one range that can hold the

@@ -27,7 +27,7 @@ struct auto_ban {
 	bool observed;
 };
 
-_Static_assert(sizeof(struct auto_ban) <= sizeof(struct quarters), "must fit a column's extra");
+_Static_assert(sizeof(struct auto_ban) == sizeof(struct quarters), "all columns' extras have one size");
 
 static __always_inline __u64 ban_tag(const struct packet *p, const union address masks[2], __u64 salt)
 {

@@ -38,20 +38,6 @@ __global int asker_remember(const struct packet *p, __u64 lifetime)
 	return 0;
 }
 
-// While the flow table is being replaced, the two directions may have different ones. They still share the askers, so
-// the host's own questions go there too, under their flows' tags.
-__global int question_remember(const struct packet *p)
-{
-	if (p)
-		timed_put(asker_table(), flow_tag(p), timed(1, p->now + OUTBOUND_OTHER_LIFETIME, 0), p->now);
-	return 0;
-}
-
-__global bool answers_question(const struct packet *p)
-{
-	return p && timed_lookup(asker_table(), flow_tag(p), p->now);
-}
-
 // A flow that lasts is worth keeping, and worth listing.
 __global int datagram_refresh(struct packet *p, __u64 lifetime)
 {
@@ -125,13 +111,10 @@ static __always_inline void datagram_answered(struct packet *p)
 
 static __always_inline void datagram_sent(struct packet *p, bool connected)
 {
-	if (flow_is(p, FLOW_OUTBOUND)) {
+	if (flow_is(p, FLOW_OUTBOUND))
 		flow_refresh(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME);
-	} else if (p->flow_state) {
+	else if (p->flow_state)
 		datagram_answered(p);
-	} else if (!is_answer(p, connected)) {
+	else if (!is_answer(p, connected))
 		flow_open_in_detail(p, RANK_PROVEN, OUTBOUND_OTHER_LIFETIME, FLOW_DATAGRAMS | FLOW_OUTBOUND);
-		if (unlikely(READ_ONCE(shared.egress_blind)))
-			question_remember(p);
-	}
 }

@@ -16,6 +16,7 @@ struct {
 	struct source_request source_request;
 	enum asker_layout asker_layout;
 	enum auto_ban_layout auto_ban_layout;
+	enum blindness blindness;
 	enum bucket_layout bucket_layout;
 	enum builtin_limit builtin_limit;
 	enum clock_bounds clock_bounds;

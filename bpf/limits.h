@@ -23,6 +23,29 @@ __global int limits_force(struct packet *p, __u32 set, __s64 times)
 	return 0;
 }
 
+static __always_inline void limit_prefetch(const struct packet *p, const struct limit *limit)
+{
+	struct table t = column_open(limit->column);
+
+	if (!t.slots)
+		return;
+
+	__u64 tag = limit_tag(limit, p);
+	const struct slot *likeliest = first_set(t, tag)->ways;
+
+	(void)READ_ONCE(likeliest->tag);
+	if (CONSTANT(windows) && limit->window && !is_seated(limit)) {
+		// Most keys have one of the first two slots, whose counters lie side by side.
+		const struct quarters *first = column_extra(limit->column, table_index(t, likeliest));
+		const struct quarters *second = column_extra(limit->column, table_index(t, likeliest) + 1);
+
+		if (first && second) {
+			(void)READ_ONCE(first->counts[0]);
+			(void)READ_ONCE(second->counts[WINDOW_QUARTERS - 1]);
+		}
+	}
+}
+
 // Notes which of the stage's limits have a say on the packet, and starts to fetch what they will read, so that
 // their cache misses overlap. BPF has no prefetch, but a load whose value nobody waits for does as well.
 __global int limits_prefetch(struct packet *p, const struct stage *stage)
@@ -41,7 +64,7 @@ __global int limits_prefetch(struct packet *p, const struct stage *stage)
 		if (!(limit->counts & p->counted) || holds_no_seat(p, limit))
 			continue;
 		if (!is_ceiling(limit))
-			meter_prefetch(p, limit);
+			limit_prefetch(p, limit);
 		set |= 1 << index;
 	}
 	p->limits = set;
@@ -89,7 +112,7 @@ static __always_inline bool limits_admit_from(struct packet *p, const struct sta
 
 	__u32 refunds = outcome & ALL_LIMITS & ALL_LIMITS << refusing_limit(p)->tier % MAX_LIMITS;
 
-	if (refunds)
+	if (refunds && !CONSTANT(dry_run))
 		limits_force(p, refunds, -1);
 	return false;
 }

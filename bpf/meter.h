@@ -98,33 +98,6 @@ static __always_inline struct slot *window_claim(struct table t, __u32 column, _
 	return claimed.slot;
 }
 
-// All of a packet's limits see the same moment, so that a refund finds the quarter that was charged.
-static __always_inline __u64 time_for(const struct pace *pace, struct packet *p, __u64 coarse)
-{
-	if (likely(!pace->fine))
-		return coarse;
-	if (!p->fine_now)
-		p->fine_now = clock_fine();
-	return p->fine_now;
-}
-
-// Only the quarter matters to a window, so the coarse clock will do unless it is about to leave one, or has just done
-// so. A kernel without one-shot timers lets the two clocks drift apart, which must not make the window hop between
-// them.
-static __always_inline __u64 window_clock(const struct pace *pace, struct packet *p, __u64 at)
-{
-	__u64 clock = pace_read(pace, at);
-
-	if (likely((clock + pace->margin) % (1 << QUARTER_SHIFT) >= 2ULL * pace->margin))
-		return clock;
-
-	__s64 ahead = time_for(pace, p, at) - at;
-
-	return pace_read(pace, at + (ahead > CLOCKS_APART    ? CLOCKS_APART
-				     : ahead < -CLOCKS_APART ? -CLOCKS_APART
-							     : ahead));
-}
-
 static __always_inline void trace_level(const struct packet *p, __s64 level)
 {
 	if (CONSTANT(dry_run)) {
@@ -268,29 +241,6 @@ static __always_inline bool meter(struct packet *p, const struct limit *limit, _
 	if (CONSTANT(windows) && limit->window)
 		return meter_window(p, limit, amount, how, p->now);
 	return bucket(p, limit, amount, how);
-}
-
-static __always_inline void meter_prefetch(const struct packet *p, const struct limit *limit)
-{
-	struct table t = column_open(limit->column);
-
-	if (!t.slots)
-		return;
-
-	__u64 tag = limit_tag(limit, p);
-	const struct slot *likeliest = first_set(t, tag)->ways;
-
-	(void)READ_ONCE(likeliest->tag);
-	if (CONSTANT(windows) && limit->window && !is_seated(limit)) {
-		// Most keys have one of the first two slots, whose counters lie side by side.
-		const struct quarters *first = column_extra(limit->column, table_index(t, likeliest));
-		const struct quarters *second = column_extra(limit->column, table_index(t, likeliest) + 1);
-
-		if (first && second) {
-			(void)READ_ONCE(first->counts[0]);
-			(void)READ_ONCE(second->counts[WINDOW_QUARTERS - 1]);
-		}
-	}
 }
 
 static __always_inline bool meter_builtin(struct packet *p, enum builtin_limit which, enum charge how)

@@ -74,3 +74,13 @@ static __always_inline __u64 pace_read(const struct pace *pace, __u64 now)
 {
 	return pace->offset + now * pace->whole + multiply_high(now, pace->fraction);
 }
+
+// All of a packet's limits see the same moment, so that a refund finds the quarter that was charged.
+static __always_inline __u64 time_for(const struct pace *pace, struct packet *p, __u64 coarse)
+{
+	if (likely(!pace->fine))
+		return coarse;
+	if (!p->fine_now)
+		p->fine_now = clock_fine();
+	return p->fine_now;
+}

@@ -75,6 +75,12 @@ struct lengths {
 	__u32 lengths[PREFIX_LENGTHS]; // plus one; zero marks a hole
 };
 
+// Why the flow table may lack what the host has sent.
+enum blindness {
+	BLIND_UNWATCHED = 1 << 0, // replies may leave by an interface that we do not watch
+	BLIND_SWAPPING = 1 << 1,  // the table is being replaced, and the two directions may have different ones
+};
+
 // Outlives every program. Rarely written, so that all cores keep it in their caches.
 struct shared_state {
 	__u64 injected_now;
@@ -82,7 +88,7 @@ struct shared_state {
 	__u64 crowded_until;   // the flow table has lately forgotten a live inbound flow
 	__u64 looked_at_until; // the latest of the sampling and the watches
 	__u64 sampled_until;
-	__u32 egress_blind; // replies may leave by an interface that we do not watch
+	__u32 egress_blind; // enum blindness
 	struct lengths override_lengths[2];
 	struct watch watches[WATCHES];
 	__u64 guarded_until[RULE_ARRAY]; // by rule slot

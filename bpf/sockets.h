@@ -1,8 +1,29 @@
-// Where replies leave unseen, the flow table misses what the host has sent. Its sockets still know.
+// Finds the flows that the table misses while it is blind to what the host sends.
 #pragma once
 
 #include "datagrams.h"
 #include "tcp.h"
+
+#define QUESTION_LIFETIME (10 * SECOND)
+
+static __always_inline bool is_swapping(void)
+{
+	return READ_ONCE(shared.egress_blind) & BLIND_SWAPPING;
+}
+
+// Programs with different flow tables still share the askers, so during a swap the host's own flows are noted there
+// too.
+__global int question_remember(const struct packet *p)
+{
+	if (p && flow_is(p, FLOW_OUTBOUND))
+		timed_put(asker_table(), flow_tag(p), timed(0, p->now + QUESTION_LIFETIME, 0), p->now);
+	return 0;
+}
+
+__global bool answers_question(const struct packet *p)
+{
+	return p && timed_lookup(asker_table(), flow_tag(p), p->now);
+}
 
 static __always_inline struct bpf_sock *socket_of(void *ctx, const struct packet *p)
 {
@@ -29,7 +50,7 @@ static __always_inline struct bpf_sock *socket_of(void *ctx, const struct packet
 // Records the packet's flow if it answers a question of the host's, or if a socket is connected to its sender.
 static __noinline void flow_recover(void *ctx, struct packet *p)
 {
-	bool asking = !is_tcp(p) && answers_question(p);
+	bool asking = is_swapping() && answers_question(p);
 
 	if (!asking) {
 		struct bpf_sock *socket = socket_of(ctx, p);

@@ -279,5 +279,7 @@ int xdplimit_out(struct __sk_buff *skb)
 		tcp_sent(&p);
 	else
 		datagram_sent(&p, is_from_connected_socket(skb));
+	if (unlikely(is_swapping()))
+		question_remember(&p);
 	return TC_ACT_UNSPEC;
 }

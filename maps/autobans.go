@@ -131,7 +131,7 @@ func (d *Datapath) autoBanRecords() ([]autoBanRecord, moment) {
 		_ = withView(d.maps[extraName(column)], func(bans []bpfobj.CAutoBan) {
 			cache.records, cache.placed, cache.valid = nil, placed, true
 			for i := range slots {
-				if state, live := liveState(&slots[i], now); live && state.rank() == uint64(bpfobj.CAutoBanLayoutRANK_BANNED) {
+				if state, live := liveState(&slots[i], now); live && state.isBan() {
 					cache.records = append(cache.records, autoBanRecord{bans[i], state})
 				}
 			}

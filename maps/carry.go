@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/cilium/ebpf"
+
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
 
@@ -12,7 +14,11 @@ import (
 
 // carrying is what the passes of one Commit share.
 type carrying struct {
-	limits  map[int]bool        // the ids of those that go on from before
+	tables  map[pinName]*ebpf.Map // to carry from
+	layouts layouts               // theirs
+	limits  map[int]bool          // the ids of those that go on from before
+	back    bool                  // from the tables of a swap that failed
+
 	written map[string][]uint64 // by table, the state that a pass last gave each slot
 }
 
@@ -32,7 +38,7 @@ type slotKind struct {
 
 	extra, extraType string    // the table beside the slots, and its C struct
 	horizons         string    // the table before them
-	rebasings        rebasings // of buckets
+	rebasings        rebasings // of buckets and windows
 }
 
 func worthOf(live, most bool) worth {
@@ -66,10 +72,14 @@ func (d *Datapath) bucketKind(now moment) slotKind {
 
 func isLaterBucket(a, b uint64) bool { return int64(a-b) > 0 }
 
-func flowKind(now moment) slotKind {
+func (d *Datapath) flowKind(now moment) slotKind {
 	kind := timedKind(now, uint64(bpfobj.CFlowRankRANK_PROVEN))
 	byExpiry := kind.isLater
 	kind.isLater = func(a, b uint64) bool { return isClosedFlow(timed(a)) || byExpiry(a, b) && !isClosedFlow(timed(b)) }
+	if d.carrying.back {
+		// The old flow knows its seat, and catches up with the next packet.
+		kind.isLater = func(_, _ uint64) bool { return false }
+	}
 	kind.extra, kind.extraType, kind.horizons = bpfobj.CMapFlowDetails, "flow_detail", flowHorizonsSection
 	return kind
 }
@@ -82,7 +92,12 @@ func (d *Datapath) columnKind(column int, rebasings rebasings, now moment) slotK
 		kind.rebasings = rebasings
 	case isWindowColumn(column):
 		kind.extra, kind.extraType = extraName(column), "quarters"
+		kind.rebasings = rebasings
 	case column == int(bpfobj.CColumnCOLUMN_AUTO_BANS):
+		// Strikes may be remembered for longer than the ban that they have led to.
+		byExpiry := kind.isLater
+		isBan := func(state uint64) bool { return timed(state).isBan() && timed(state).expiry() > now.Coarse }
+		kind.isLater = func(a, b uint64) bool { return isBan(a) && !isBan(b) || isBan(a) == isBan(b) && byExpiry(a, b) }
 		kind.extra, kind.extraType, kind.horizons = extraName(column), "auto_ban", banHorizonsSection
 	}
 	return kind
@@ -102,7 +117,7 @@ func (d *Datapath) carrySlots() error {
 	err = errors.Join(
 		d.carryTable(askersSection, timedKind(now, 0)),
 		d.carryTable(bpfobj.CMapFragments, timedKind(now, 0)),
-		d.carryTable(flowsSection, flowKind(now)),
+		d.carryTable(flowsSection, d.flowKind(now)),
 	)
 	for column := range int(bpfobj.CColumnCOLUMNS) {
 		err = errors.Join(err, d.carryTable(columnName(column), d.columnKind(column, rebasings, now)))

@@ -2,6 +2,7 @@ package maps
 
 import (
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
 )
@@ -9,7 +10,7 @@ import (
 // A carryPass goes once through an old table of slots, and brings the new one up to date with it.
 type carryPass struct {
 	kind      slotKind
-	rebasings map[int]rebasing // nil unless the slots are buckets on other clocks than ours
+	rebasings map[int]rebasing // nil unless the slots' limits ran on other clocks than ours
 	written   []uint64
 
 	from, fromExtra oldItems
@@ -59,6 +60,9 @@ func (p *carryPass) run() {
 			if len(extra) > 0 {
 				p.fromExtra.conversion.Apply(extra, p.fromExtra.at(i))
 			}
+			if rebase := p.rebasings[ownerOf(slot)]; rebase.window {
+				rebase.restamp((*bpfobj.CQuarters)(unsafe.Pointer(&extra[0])))
+			}
 			if horizons := p.horizons.items; horizons != nil {
 				raise(&horizons[horizonOf(slot.Tag)], timed(slot.State).expiry())
 			}
@@ -73,13 +77,14 @@ func (p *carryPass) read(i int) (bpfobj.CSlot, bool) {
 	slot, ok := readSlot(&converted)
 	if ok && p.rebasings != nil {
 		var rebase rebasing
-		rebase, ok = p.rebasings[ownerOf(slot)]
-		slot.State = rebase.apply(slot.State)
+		if rebase, ok = p.rebasings[ownerOf(slot)]; !rebase.window {
+			slot.State = rebase.apply(slot.State)
+		}
 	}
 	return slot, ok
 }
 
-// carry updates a slot's copy, unless new programs have got further with it, or gives it any unused place.
+// carry updates a slot's copy, unless new programs have got further with it, or finds it a place.
 func (p *carryPass) carry(slot bpfobj.CSlot, extra []byte) {
 	places := candidates(slot.Tag, len(p.to.items))
 	write := func(i int, over bpfobj.CSlot) {
@@ -95,12 +100,26 @@ func (p *carryPass) carry(slot bpfobj.CSlot, extra []byte) {
 			return
 		}
 	}
-	// As in the datapath, the tag comes first, of another generation than the state.
-	claimed := bpfobj.CSlot{Tag: slot.Tag | generationBit}
-	for _, i := range places {
-		if atomic.CompareAndSwapUint64(&p.to.items[i].Tag, 0, claimed.Tag) {
+	if i, held, ok := p.leastWorthy(places, p.kind.worth(slot)); ok {
+		// As in the datapath, the tag comes first, of another generation than the state.
+		claimed := bpfobj.CSlot{Tag: slot.Tag&^generationBit | ^held.State&generationBit, State: held.State}
+		if atomic.CompareAndSwapUint64(&p.to.items[i].Tag, held.Tag, claimed.Tag) {
 			write(i, claimed)
-			return
 		}
 	}
+}
+
+// leastWorthy picks the first of the places that hold least, if that is less than a worth. An earlier pass may have
+// filled them all with a flood's entries.
+func (p *carryPass) leastWorthy(places [2 * ways]int, below worth) (place int, tenant bpfobj.CSlot, found bool) {
+	for _, i := range places {
+		held, settled := readSlot(&p.to.items[i])
+		if held.Tag == 0 {
+			return i, held, true
+		}
+		if w := p.kind.worth(held); settled && w < below {
+			place, tenant, found, below = i, held, true, w
+		}
+	}
+	return place, tenant, found
 }

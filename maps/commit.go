@@ -9,7 +9,7 @@ import (
 )
 
 // Commit puts the Datapath in force: it publishes its rates, and calls swap to put its programs on their hooks. If that
-// fails, the State is as before. Otherwise the caller closes the Datapath that was current.
+// fails, the old policy is still in force. Otherwise the caller closes the Datapath that was current.
 //
 // The order of the steps leaves a state that the next agent can adopt, wherever this one is killed.
 func (d *Datapath) Commit(swap func() error) error {
@@ -20,14 +20,16 @@ func (d *Datapath) Commit(swap func() error) error {
 	during := d.registry.clone()
 	during.Tables = slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Tables, d.registry.Tables))))
 	during.Layouts = d.registry.Layouts.with(before.Layouts)
-	d.carrying = &carrying{limits: before.limitIDs(), written: map[string][]uint64{}}
+	d.carrying = &carrying{
+		tables: s.tables, layouts: before.Layouts, limits: before.limitIDs(), written: map[string][]uint64{},
+	}
 	defer func() { d.carrying = nil }()
 
 	err := d.inheritShared()
 	if err == nil && len(d.predecessors(flowsSection)) > 0 {
 		// For a moment, a question may be recorded in one table and its answer looked for in the other.
 		var restore func()
-		restore, err = d.feignBlindness()
+		restore, err = d.announceSwap()
 		defer restore()
 	}
 	if err == nil {
@@ -141,7 +143,15 @@ func (d *Datapath) rollBack(before *registry, previous *Datapath) (err error) {
 	err = s.publish(before)
 	s.current, s.overrides = previous, overrideCensus{}
 	s.pins.sweep(before)
-	return err
+	if previous == nil {
+		return err
+	}
+
+	// Some of the new programs may have run for a moment.
+	previous.carrying = &carrying{tables: d.created, layouts: s.layouts, back: true, written: map[string][]uint64{}}
+	defer func() { previous.carrying = nil }()
+	s.autoBans.forget()
+	return errors.Join(err, previous.carrySlots())
 }
 
 // retire lets go of all that only the policy before needed.

@@ -13,9 +13,9 @@ import (
 
 // Datapath is one policy, compiled against a State's tables.
 type Datapath struct {
-	state     *State
-	registry  *registry // as prepared; once committed, the State's is the current one
-	inherited layouts   // of the tables that the State had then
+	state    *State
+	registry *registry // as prepared; once committed, the State's is the current one
+
 	object    *ebpf.CollectionSpec
 	constants bpfobj.CLoadConstants
 
@@ -40,9 +40,8 @@ type Datapath struct {
 // Prepare compiles a policy. sets has the addresses of each of p.Lists. Nothing that is in force changes until Commit,
 // and the State must not be changed in between. The caller closes the Datapath.
 func (s *State) Prepare(p *policy.Policy, sets []*addrset.Set) (*Datapath, error) {
-	before := s.registry.Load()
 	d := &Datapath{
-		state: s, registry: before.succeed(p, s.layouts), inherited: before.Layouts,
+		state: s, registry: s.registry.Load().succeed(p, s.layouts),
 		object: adjustable(s.object), constants: featuresOf(p),
 		maps: map[string]*ebpf.Map{}, pinNames: map[string]pinName{}, created: map[pinName]*ebpf.Map{},
 		programs: map[variant]*ebpf.Program{}, hooked: map[Hook]*ebpf.Program{},

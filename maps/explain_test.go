@@ -69,3 +69,14 @@ func TestExplainTellsWhatEachLimitHasLeft(t *testing.T) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }
+
+func TestExplainShowsTheLevelOfTheWiderLimitThatRefuses(t *testing.T) {
+	skipUnderEmulation(t)
+	r := newRig(t, "rules: [{name: web, limits: [{connections: 100/min, per: subnet}, {connections: 2/h, per: subnet}]}]")
+	p := synTo(80, ipv4.client())
+	r.equal("passed", r.passes(5, p), 2)
+	explanation, err := r.Explain(p.Frame())
+	check(t, err)
+	r.equal("left of the first", int(explanation.Levels[0].Left), 98)
+	r.equal("left of the second", int(explanation.Levels[1].Left), 0)
+}

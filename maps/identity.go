@@ -46,7 +46,8 @@ func (r *registry) succeed(p *policy.Policy, ours layouts) *registry {
 	}
 
 	s.next.Capacity, s.next.Layouts = p.Capacity, ours
-	s.newTables = r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows || !r.Layouts.equal(ours)
+	resized := r.Capacity.Sources != p.Capacity.Sources || r.Capacity.Flows != p.Capacity.Flows
+	s.newTables = resized || !r.Layouts.equal(ours)
 	s.next.Rules = []ruleEntry{s.builtins(r.rule(""))}
 	for _, rule := range p.Rules {
 		s.next.Rules = append(s.next.Rules, s.rule(rule, r.rule(rule.Name), p.Mode == policy.Observe))

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/cilium/ebpf"
 )
@@ -19,6 +20,20 @@ const (
 	registryPin     = "registry"
 	nextRegistryPin = "registry-next"
 )
+
+// A pinName is "name-digest-size". The kernel would accept any pinned map of the right size, whatever its fields mean,
+// so a table is adopted as it is only under a name that a change to its layout would change.
+type pinName string
+
+func newPinName(name, digest string, size uint32) pinName {
+	return pinName(fmt.Sprintf("%s-%s-%d", name, digest, size))
+}
+
+func (p pinName) parts() (name, digest, size string) {
+	name, rest, _ := strings.Cut(string(p), "-")
+	digest, size, _ = strings.Cut(rest, "-")
+	return name, digest, size
+}
 
 // pinDir is a folder on a bpffs. The empty one pins nothing.
 type pinDir string
@@ -103,9 +118,12 @@ func (d pinDir) loadRegistry() (*registry, error) {
 	}
 	var r registry
 	err = json.NewDecoder(bytes.NewReader(text)).Decode(&r)
+	const cure = "run that one, or `xdplimit detach` first"
 	if r.Format > registryFormat {
-		return nil, fmt.Errorf("a newer xdplimit made it (format %d, this one knows %d): "+
-			"run that one, or `xdplimit detach` first", r.Format, registryFormat)
+		return nil, fmt.Errorf("a newer xdplimit made it (format %d, this one knows %d): %s", r.Format, registryFormat, cure)
+	}
+	if !r.fitsOurTables() {
+		return nil, fmt.Errorf("an xdplimit with room for more rules made it: %s", cure)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("its registry is damaged: %w: run `xdplimit detach` first", err)

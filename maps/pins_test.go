@@ -82,10 +82,14 @@ func TestOpenAdoptsPinnedState(t *testing.T) {
 }
 
 func TestUnreadableRegistryIsRefusedAndLeftAlone(t *testing.T) {
-	for cause, edit := range map[string]string{"newer": `"format":9`, "damaged": `"format"!1`} {
+	for cause, edit := range map[string][2]string{
+		"newer":      {`"format":1`, `"format":9`},
+		"damaged":    {`"format":1`, `"format"!1`},
+		"more rules": {`"slot":1,"idle":`, `"slot":9999,"i":`},
+	} {
 		dir := testnet.BPFFS(t)
 		pinnedRig(t, dir, pinnedPolicy).close()
-		editRegistry(t, dir, `"format":1`, edit)
+		editRegistry(t, dir, edit[0], edit[1])
 		before := pins(t, dir)
 
 		_, err := maps.Open(dir)

@@ -125,6 +125,13 @@ func (r *registry) limitIDs() map[int]bool {
 	return ids
 }
 
+// fitsOurTables reports whether this version has a place for each rule's counters and each limit's pacer.
+func (r *registry) fitsOurTables() bool {
+	return !slices.ContainsFunc(r.Rules, func(rule ruleEntry) bool {
+		return rule.Slot >= ruleSlots || slices.ContainsFunc(rule.Limits, func(l limitEntry) bool { return l.ID >= limitIDs })
+	})
+}
+
 // banSalt names the automatic bans of one rule, or with no name those of the whole host. Bans that are only observed
 // have salts of their own, so no change of policy can enforce them.
 func (r *registry) banSalt(rule string, source policy.PrefixLengths, rehearsal, observing bool) uint64 {

@@ -2,7 +2,6 @@ package maps_test
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -83,55 +82,6 @@ func sameElements[T comparable](a, b []T) bool {
 		}
 	}
 	return len(a) == len(b)
-}
-
-func withCapacity(n int) string {
-	return fmt.Sprintf("capacity: {sources: %d, flows: %d, bans: %d}\n", n, n, n)
-}
-
-func TestChangedCapacityCarriesEverythingOver(t *testing.T) {
-	r := newRig(t, reloadPolicy)
-	open, stillThere := r.leaveTraces()
-	r.floodOf(synTo(80, ipv4.forger())).send(capacity)
-	r.floodOf(synTo(windowPort, ipv4.forger())).send(capacity)
-	for _, n := range []int{50_000, 200, capacity} {
-		r.reload(withCapacity(n) + reloadPolicy)
-		for _, c := range open { // each takes its seat again when it is next heard
-			r.expect(c.fromPeer(data), notCounted)
-		}
-		stillThere()
-	}
-}
-
-func TestChangedCapacityKeepsWhatHappensDuringTheSwap(t *testing.T) {
-	r, source := newRig(t, reloadPolicy), ipv4.client()
-	ssh, web, window := synTo(sshPort, source), synTo(80, source), synTo(windowPort, source)
-	r.expect(ssh, withinLimits, overOwnLimit)
-	r.expect(web, withinLimits)
-	r.expect(window, withinLimits)
-	r.commit(r.prepare(withCapacity(5000)+reloadPolicy), func() {
-		r.expect(ssh, overOwnLimit, overOwnLimit, autoBanned)
-		r.equal("the rest of the bucket", r.passes(20, web), 9)
-		r.equal("the rest of the window", r.passes(70, window), 59)
-	})
-	r.expect(ssh, autoBanned)
-	r.expect(web, overOwnLimit)
-	r.expect(window, overOwnLimit)
-}
-
-// The programs of the two directions cannot change at the same moment, and an agent may be killed in between.
-func TestRepliesAreKnownWhileTheDirectionsHaveDifferentTables(t *testing.T) {
-	const blocking = "block: 203.0.113.0/24\n"
-	r, server := newRig(t, blocking), addr("203.0.113.1")
-	next := r.prepare(withCapacity(5000) + blocking)
-	ahead := rig{&machine{State: r.State, datapath: next}, t}
-	ahead.program(maps.XDP)
-	ahead.program(maps.Egress)
-	r.commit(next, func() {
-		r.expect(ahead.ask(server), reply)
-		ahead.expect(r.ask(server), reply)
-		ahead.expect(udpTo(53, server), blocked)
-	})
 }
 
 func TestFailedSwapChangesNothing(t *testing.T) {

@@ -22,6 +22,8 @@ type timed uint64
 
 func (t timed) rank() uint64 { return uint64(t) >> bpfobj.CTimedLayoutTIMED_RANK_SHIFT }
 
+func (t timed) isBan() bool { return t.rank() == uint64(bpfobj.CAutoBanLayoutRANK_BANNED) }
+
 func (t timed) expiry() uint64 {
 	const belowRank = 1<<bpfobj.CTimedLayoutTIMED_RANK_SHIFT - 1
 	return uint64(t) & belowRank >> bpfobj.CTimedLayoutTIMED_EXPIRY_SHIFT << bpfobj.CTimedLayoutTIMED_UNIT_SHIFT

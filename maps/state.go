@@ -112,16 +112,6 @@ func (s *State) SetTime(t time.Duration) {
 	}
 }
 
-// SetEgressBlind says whether replies may leave by an interface that is not watched. While so, the datapath asks the
-// host's sockets about each packet of a flow that it does not know.
-func (s *State) SetEgressBlind(blind bool) {
-	var flag uint32
-	if blind {
-		flag = 1
-	}
-	atomic.StoreUint32(&s.current.shared.first().EgressBlind, flag)
-}
-
 // Close releases the State's descriptors. What is pinned or attached stays in force.
 func (s *State) Close() error {
 	err := errors.Join(s.clock.close(), s.lists.close(), s.columns.close())

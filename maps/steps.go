@@ -8,33 +8,30 @@ import (
 
 // compileSteps plans how a packet meets a stage's limits, which the rule has already.
 //
-// The source's own limits are all asked before any is charged, so that its steady refusals write nothing. The last to be
-// asked is charged at once, and `concurrent` is only ever asked. The first step always asks the first limit.
+// The first step asks the first limit. The source's other own limits are asked too before any is charged, so that its
+// steady refusals write nothing, but for the last, which says as much by being charged. A seat is taken only by the
+// handshake. So a bucket, a window, `concurrent` and a ceiling get: ask 0, ask 2, charge 1, charge 0, charge 3.
 func compileSteps(stage *bpfobj.CStage, rule *bpfobj.CRule) {
-	var asked, own, wider []uint8
+	ask := func(i uint8) bpfobj.CStep { return bpfobj.CStep{Limit: i} }
+	charge := func(i uint8) bpfobj.CStep { return bpfobj.CStep{Limit: i, Spends: 1 << i} }
+
+	var asking, own, wider []bpfobj.CStep
 	for i := stage.First; i < stage.End; i++ {
-		switch limit := rule.Limits[i]; {
+		limit := rule.Limits[i]
+		if limit.Own || i == stage.First {
+			asking = append(asking, ask(i))
+		}
+		switch seats := limit.Counts == bpfobj.CCountedCOUNTED_CONCURRENT; {
+		case limit.Own && !seats:
+			own = slices.Insert(own, 0, charge(i))
+		case !limit.Own && !seats:
+			wider = append(wider, charge(i))
 		case !limit.Own:
-			wider = append(wider, i)
-		case limit.Counts != bpfobj.CCountedCOUNTED_CONCURRENT:
-			own = append(own, i)
-			fallthrough
-		default:
-			asked = append(asked, i)
+			wider = append(wider, ask(i))
 		}
 	}
-	slices.Reverse(own)
-	asked = slices.DeleteFunc(asked, func(i uint8) bool { return i == stage.First || len(own) > 0 && i == own[0] })
-
-	var steps []bpfobj.CStep
-	if stage.First < stage.End {
-		steps = append(steps, bpfobj.CStep{Limit: stage.First})
+	if len(own) > 0 && own[0].Limit != stage.First {
+		asking = slices.DeleteFunc(asking, func(step bpfobj.CStep) bool { return step.Limit == own[0].Limit })
 	}
-	for _, i := range asked {
-		steps = append(steps, bpfobj.CStep{Limit: i})
-	}
-	for _, i := range slices.Concat(own, wider) {
-		steps = append(steps, bpfobj.CStep{Limit: i, Spends: 1 << i})
-	}
-	stage.StepCount = uint8(copy(stage.Steps[:], steps))
+	stage.StepCount = uint8(copy(stage.Steps[:], slices.Concat(asking, own, wider)))
 }

@@ -71,6 +71,13 @@ type CBanTerms struct {
 	_       [3]byte
 }
 
+type CBlindness uint32
+
+const (
+	CBlindnessBLIND_UNWATCHED CBlindness = 1
+	CBlindnessBLIND_SWAPPING  CBlindness = 2
+)
+
 type CBucketLayout uint64
 
 const (

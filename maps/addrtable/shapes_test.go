@@ -55,7 +55,7 @@ func clumps(bits, set int) shape {
 	}
 }
 
-// sites draws hosts as networks number them: a few providers, many customers of each, and low addresses in a few subnets.
+// sites draws hosts as networks number them: a few providers, their customers, and low addresses in a few subnets.
 func sites(rng *rand.Rand) netip.Prefix {
 	provider := seeded(rng.Uint64N(2000))
 	octets := inside(provider, netip.MustParsePrefix("2000::/4")).As16()

@@ -1,0 +1,47 @@
+package maps
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+)
+
+// SetEgressBlind says whether replies may leave by an interface that is not watched. While so, the datapath asks the
+// host's sockets about each packet of a flow that it does not know.
+func (s *State) SetEgressBlind(blind bool) {
+	var flag uint32
+	if blind {
+		flag = uint32(bpfobj.CBlindnessBLIND_UNWATCHED)
+	}
+	atomic.StoreUint32(&s.current.shared.first().EgressBlind, flag)
+}
+
+// announceSwap tells the old programs and the new that they may have different flow tables, until restore is called.
+// That must happen even after an error.
+func (d *Datapath) announceSwap() (restore func(), err error) {
+	flags := []*uint32{&d.shared.first().EgressBlind}
+	var views []oldItems
+	for _, old := range d.predecessors(sharedSection) {
+		var shared oldItems
+		if shared, err = old.open("shared_state"); err != nil {
+			break
+		}
+		views = append(views, shared)
+		if flag, ok := old.theirs.Structs["shared_state"].Members["egress_blind"]; ok {
+			flags = append(flags, (*uint32)(unsafe.Pointer(&shared.items[flag.Offset])))
+		}
+	}
+	before := make([]uint32, len(flags))
+	for i, flag := range flags {
+		before[i] = atomic.OrUint32(flag, uint32(bpfobj.CBlindnessBLIND_SWAPPING))
+	}
+	return func() {
+		for i, flag := range flags {
+			atomic.StoreUint32(flag, before[i])
+		}
+		for _, shared := range views {
+			shared.close()
+		}
+	}, err
+}

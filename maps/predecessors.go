@@ -1,0 +1,58 @@
+package maps
+
+import (
+	"github.com/cilium/ebpf"
+
+	"github.com/xdplimit/xdplimit/maps/layout"
+)
+
+// A predecessor is a table that one of another size or layout replaces.
+type predecessor struct {
+	*ebpf.Map
+	digest, size string
+	theirs, ours layout.Layout
+}
+
+// conversion turns the predecessor's values of a C struct into ours.
+func (p predecessor) conversion(name string) layout.Conversion {
+	return layout.Convert(p.theirs.Structs[name], p.ours.Structs[name])
+}
+
+// predecessors are those of a table whose contents can be carried over. There are two only after a crash in mid-swap.
+func (d *Datapath) predecessors(table string) (found []predecessor) {
+	pin, ok := d.pinNames[table]
+	if !ok {
+		return nil
+	}
+	name, digest, _ := pin.parts()
+	for other, old := range d.carrying.tables {
+		otherName, otherDigest, size := other.parts()
+		theirs, described := d.carrying.layouts[otherDigest]
+		ours := d.state.layouts[digest]
+		if otherName == name && other != pin && described && theirs.Agrees(ours, adaptableConstants...) {
+			found = append(found, predecessor{old, otherDigest, size, theirs, ours})
+		}
+	}
+	return found
+}
+
+// oldItems are the structs that a predecessor holds, in its memory.
+type oldItems struct {
+	view[byte]
+	conversion layout.Conversion
+	stride     int
+}
+
+func (p predecessor) open(name string) (oldItems, error) {
+	memory, err := openView[byte](p.Map)
+	size := p.theirs.Structs[name].Size
+	if p.MaxEntries() > 1 {
+		size = valueStride(p.Map)
+	}
+	return oldItems{memory, p.conversion(name), size}, err
+}
+
+func (o oldItems) count() int      { return len(o.items) / o.stride }
+func (o oldItems) at(i int) []byte { return o.items[i*o.stride:][:o.stride] }
+
+func readOld[T any](o oldItems, i int) T { return layout.Read[T](o.conversion, o.at(i)) }
