@@ -95,8 +95,13 @@ func TestSharedLimitsHoldAcrossThreeAgents(t *testing.T) {
 		}
 		off := passed/c.alone(seconds) - 1
 		t.Logf("%s: admitted %.0f, against %.0f on one node (%+.1f%%)", name, passed, c.alone(seconds), 100*off)
-		if math.Abs(off) > 0.05 {
-			t.Errorf("%s is more than 5%% off", name)
+		// A short window opens and shuts, so its total also depends on the moment that the run ends.
+		tolerance := 0.05
+		if c.limit == "100/s"+window {
+			tolerance = 0.1
+		}
+		if math.Abs(off) > tolerance {
+			t.Errorf("%s is more than %.0f%% off", name, 100*tolerance)
 		}
 	}
 }
