@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -110,6 +111,31 @@ func TestAnAutomaticBanOutlastsAColdStartInObserveMode(t *testing.T) {
 		if len(bans) != 1 || bans[0].Address != earned.Address || bans[0].Expires.Sub(*earned.Expires).Abs() > 2*time.Second {
 			l.t.Errorf("the bans are %+v, want %+v", bans, earned)
 		}
+	})
+}
+
+func TestAnAutomaticBanFollowsItsOffenderUntilItIsLifted(t *testing.T) {
+	inEachFamily(t, func(l *lab, family netlab.Family) {
+		l.routeForged()
+		offender := l.adopt(family)
+		wide := strings.Replace(webBansAfterFive, "burst: 2", "burst: 2, prefix: {ipv4: 8, ipv6: 20}", 1)
+		l.policy("%s", wide)
+		agent, forger := l.Start(), l.newForger()
+		for port := range uint16(20) {
+			must(l.t, forger.syn(at(offender, 2000+port)))
+		}
+		l.Await("the ban", func() bool { return len(report[[]client.Ban](l, "bans")) == 1 })
+		agent.Stop(syscall.SIGINT)
+
+		l.Start()
+		l.policy(webBansAfterFive)
+		l.Run("reload")
+		l.isDropped(offender, webPort)
+
+		l.Run("unban", offender.String())
+		l.policy("%s", wide)
+		l.Run("reload")
+		l.connects(offender, webPort)
 	})
 }
 

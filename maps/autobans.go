@@ -1,9 +1,12 @@
 package maps
 
 import (
+	"cmp"
+	"errors"
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go4.org/netipx"
@@ -15,7 +18,8 @@ import (
 // AutoBan is a ban that the kernel decided.
 type AutoBan struct {
 	Source         netip.Prefix
-	Rule           string // whose limits the source exceeded
+	Offender       netip.Addr // the address in Source whose packet earned the ban
+	Rule           string     // whose limits the source exceeded
 	Scope          policy.Scope
 	Observed       bool // reported, not enforced
 	Level          int  // 1 for a first ban, and one more for each repeat
@@ -33,7 +37,10 @@ type autoBanCache struct {
 type autoBanRecord struct {
 	bpfobj.CAutoBan
 	state timed
+	index int // of its slot
 }
+
+func (r autoBanRecord) offender() netip.Addr { return fromAddress(r.Source, r.Ipv6) }
 
 func (c *autoBanCache) forget() {
 	c.mu.Lock()
@@ -70,7 +77,7 @@ func (s *State) CountAutoBans() (enforced, observed int) {
 
 func (r autoBanRecord) describe(source netip.Prefix, rule string, now moment) AutoBan {
 	ban := AutoBan{
-		Source: source, Rule: rule, Scope: policy.ScopeRule, Observed: r.Observed,
+		Source: source, Offender: r.offender(), Rule: rule, Scope: policy.ScopeRule, Observed: r.Observed,
 		Level: int(r.state.note() % uint32(bpfobj.CTimedLayoutTIMED_NOTE_KEEP)),
 		Age:   time.Duration(now.Coarse - r.Since), Remaining: time.Duration(r.state.expiry() - now.Coarse),
 	}
@@ -92,24 +99,93 @@ func (d *Datapath) holds(record autoBanRecord, now moment) ([2]bpfobj.CAddress, 
 	return masks, now.Coarse < record.state.expiry() && (record.Salt == enforced || record.Salt == observed)
 }
 
-// rekeyAutoBans places anew the bans that held under the policy before, and that this one would not find because it
-// bans another prefix or scope, or could not name because their rule is gone.
-func (d *Datapath) rekeyAutoBans(before *Datapath) error {
-	if before == nil {
-		return nil
+// banKey is what the kernel finds a ban by.
+type banKey struct {
+	salt   uint64
+	source netip.Prefix
+}
+
+// banKeyOf is where a rule would put its ban of an address.
+func (d *Datapath) banKeyOf(offender netip.Addr, slot int) banKey {
+	compiled := d.policy.first()
+	rule := &compiled.Rules[slot]
+	salt, masks := rule.Enforced.BanSalt, rule.Ban.Masks
+	if rule.Ban.Host {
+		salt, masks = rule.Enforced.HostBanSalt, compiled.HostBanMasks
 	}
-	records, now := before.autoBanRecords()
-	names := before.registry.ruleNames()
-	var lost []AutoBan
+	return banKey{salt, prefixUnder(masks, toAddress(offender), offender.Is6())}
+}
+
+// misplacedAutoBans finds the bans that this policy or the other one holds, and to which this one gives another prefix,
+// scope or rule. It returns those that are yet to be placed, and the records that they supersede. Where several bans
+// become one, the last to end holds. The other policy may be nil.
+func (d *Datapath) misplacedAutoBans(other *Datapath) (missing []AutoBan, superseded []autoBanRecord) {
+	if d.constants.Observe {
+		return nil, nil
+	}
+	d.state.autoBans.forget()
+	records, now := d.autoBanRecords()
+	other = cmp.Or(other, d)
+	names, otherNames := d.registry.ruleNames(), other.registry.ruleNames()
+
+	moving, settled := map[banKey]AutoBan{}, map[banKey]time.Duration{}
 	for _, record := range records {
-		_, held := before.holds(record, now)
-		_, holds := d.holds(record, now)
-		if held && !record.Observed && (!holds || d.policy.first().Rules[record.Rule].Enforced.BanSalt == 0) {
-			offender := fromAddress(record.Source, record.Ipv6)
-			lost = append(lost, record.describe(netip.PrefixFrom(offender, offender.BitLen()), names[record.Rule], now))
+		masks, holds := other.holds(record, now)
+		name := otherNames[record.Rule]
+		if !holds {
+			masks, holds = d.holds(record, now)
+			name = names[record.Rule]
+		}
+		if !holds || record.Observed {
+			continue
+		}
+		ban := record.describe(prefixUnder(masks, record.Source, record.Ipv6), name, now)
+		rule := d.ruleToHold(ban)
+		if rule == nil {
+			continue
+		}
+		key := d.banKeyOf(ban.Offender, rule.Slot)
+		if key.salt != record.Salt {
+			superseded = append(superseded, record)
+		}
+		if key.salt == record.Salt && rule.Slot == int(record.Rule) {
+			settled[key] = ban.Remaining
+		} else if ban.Remaining > moving[key].Remaining {
+			moving[key] = ban
 		}
 	}
-	return d.state.RestoreAutoBans(lost)
+	for key, ban := range moving {
+		if ban.Remaining > settled[key] {
+			missing = append(missing, ban)
+		}
+	}
+	return missing, superseded
+}
+
+// copyAutoBans readies the misplaced bans for this policy, and leaves the other one its records.
+func (d *Datapath) copyAutoBans(other *Datapath) error {
+	missing, _ := d.misplacedAutoBans(other)
+	return d.state.RestoreAutoBans(missing)
+}
+
+// moveAutoBans is copyAutoBans for when the other policy's programs no longer run. It leaves one record of each ban.
+func (d *Datapath) moveAutoBans(other *Datapath) error {
+	missing, superseded := d.misplacedAutoBans(other)
+	return errors.Join(d.eraseAutoBans(superseded), d.state.RestoreAutoBans(missing))
+}
+
+// eraseAutoBans frees the slots of records, whichever policy they were made under, unless those have changed since.
+func (d *Datapath) eraseAutoBans(records []autoBanRecord) error {
+	if len(records) == 0 {
+		return nil
+	}
+	defer d.state.autoBans.forget()
+	return withView(d.maps[columnName(int(bpfobj.CColumnCOLUMN_AUTO_BANS))], func(slots []bpfobj.CSlot) {
+		for _, record := range records {
+			state := uint64(record.state)
+			atomic.CompareAndSwapUint64(&slots[record.index].State, state, state&generationBit)
+		}
+	})
 }
 
 // autoBanRecords may include bans that have ended by the moment that it returns.
@@ -132,7 +208,7 @@ func (d *Datapath) autoBanRecords() ([]autoBanRecord, moment) {
 			cache.records, cache.placed, cache.valid = nil, placed, true
 			for i := range slots {
 				if state, live := liveState(&slots[i], now); live && state.isBan() {
-					cache.records = append(cache.records, autoBanRecord{bans[i], state})
+					cache.records = append(cache.records, autoBanRecord{bans[i], state, i})
 				}
 			}
 		})
@@ -140,8 +216,9 @@ func (d *Datapath) autoBanRecords() ([]autoBanRecord, moment) {
 	return cache.records, now
 }
 
-// RestoreAutoBans puts bans back into the kernel, or moves the ends of those that it has. It skips bans that no rule
-// could hold, and all of them while the policy only observes.
+// RestoreAutoBans puts bans back into the kernel, or moves the ends of those that it has. Each takes the prefix
+// around its offender, and the scope, that the policy now gives. It skips bans that no rule could hold, those of an
+// unknown offender whose prefix the policy would narrow, and all of them while the policy only observes.
 func (s *State) RestoreAutoBans(bans []AutoBan) error {
 	now, err := s.clock.now()
 	if err != nil || s.current.constants.Observe {
@@ -150,15 +227,24 @@ func (s *State) RestoreAutoBans(bans []AutoBan) error {
 	var requests []bpfobj.CSourceRequest
 	for _, ban := range bans {
 		rule := s.current.ruleToHold(ban)
-		if rule == nil {
+		if rule == nil || !ban.Offender.IsValid() && s.SourceOf(ban).Bits() > ban.Source.Bits() {
 			continue
 		}
-		request := sourceRequest(ban.Source.Addr(), rule.Slot)
+		request := sourceRequest(cmp.Or(ban.Offender, ban.Source.Addr()), rule.Slot)
 		request.Since, request.Until = now.Coarse-uint64(ban.Age), now.Coarse+uint64(ban.Remaining)
 		request.Level = uint8(min(max(ban.Level, 1), int(bpfobj.CAutoBanLayoutMAX_BAN_LEVEL)))
 		requests = append(requests, request)
 	}
 	return ask(s.current, variant{function: bpfobj.CProgXdplimitBan}, requests...)
+}
+
+// SourceOf returns the prefix that the policy would give a ban, or the ban's own if no rule could hold it.
+func (s *State) SourceOf(ban AutoBan) netip.Prefix {
+	rule := s.current.ruleToHold(ban)
+	if rule == nil {
+		return ban.Source
+	}
+	return s.current.banKeyOf(cmp.Or(ban.Offender, ban.Source.Addr()), rule.Slot).source
 }
 
 // ruleToHold returns the ban's own rule if that still bans. A ban of the whole host can do with any that makes such.
@@ -171,26 +257,17 @@ func (d *Datapath) ruleToHold(ban AutoBan) *ruleEntry {
 }
 
 // Forget gives sources a clean slate: no automatic ban, no record of any, and full buckets. That covers the source at
-// the start of each prefix, and every banned source that one overlaps.
+// the start of each prefix, and every banned source that one overlaps. Their bans under earlier policies go too.
 func (s *State) Forget(prefixes ...netip.Prefix) error {
-	var sources []netip.Addr
-	var builder netipx.IPSetBuilder
-	for _, prefix := range prefixes {
-		sources = append(sources, prefix.Addr())
-		builder.AddPrefix(prefix)
+	sources := make([]netip.Addr, len(prefixes))
+	for i, prefix := range prefixes {
+		sources[i] = prefix.Addr()
 	}
-	if bans := s.AutoBans(); len(bans) > 0 {
-		covered, err := builder.IPSet()
-		if err != nil {
-			return err
-		}
-		ranges := covered.Ranges()
-		for _, ban := range bans {
-			if overlaps(ranges, netipx.RangeOfPrefix(ban.Source)) {
-				sources = append(sources, ban.Source.Addr())
-			}
-		}
+	offenders, err := s.liftAutoBans(prefixes)
+	if err != nil {
+		return err
 	}
+	sources = slices.Concat(sources, offenders)
 
 	defer s.autoBans.forget()
 	requests := make([]bpfobj.CSourceRequest, len(sources))
@@ -206,6 +283,40 @@ func (s *State) Forget(prefixes ...netip.Prefix) error {
 		}
 	}
 	return nil
+}
+
+// liftAutoBans erases the bans that overlap the prefixes, and every other record of an offender inside either. It
+// returns the offenders.
+func (s *State) liftAutoBans(prefixes []netip.Prefix) (offenders []netip.Addr, err error) {
+	records, _ := s.current.autoBanRecords()
+	if len(records) == 0 {
+		return nil, nil
+	}
+	var builder netipx.IPSetBuilder
+	for _, prefix := range prefixes {
+		builder.AddPrefix(prefix)
+	}
+	named, err := builder.IPSet()
+	if err != nil {
+		return nil, err
+	}
+	ranges := named.Ranges()
+	for _, ban := range s.AutoBans() {
+		if overlaps(ranges, netipx.RangeOfPrefix(ban.Source)) {
+			builder.AddPrefix(ban.Source)
+		}
+	}
+	freed, err := builder.IPSet()
+	if err != nil {
+		return nil, err
+	}
+	var lifted []autoBanRecord
+	for _, record := range records {
+		if freed.Contains(record.offender()) {
+			lifted, offenders = append(lifted, record), append(offenders, record.offender())
+		}
+	}
+	return offenders, s.current.eraseAutoBans(lifted)
 }
 
 func overlaps(sorted []netipx.IPRange, r netipx.IPRange) bool {

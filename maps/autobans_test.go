@@ -1,6 +1,8 @@
 package maps_test
 
 import (
+	"errors"
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -38,7 +40,7 @@ func TestBanDoublesOnEachRepeatUpToItsMax(t *testing.T) {
 			got.Remaining = got.Remaining.Round(time.Second)
 			want := maps.AutoBan{
 				Source: netip.PrefixFrom(offender, min(64, offender.BitLen())).Masked(), Rule: "ssh", Scope: policy.ScopeRule,
-				Level: level, Age: length - time.Second, Remaining: time.Second,
+				Offender: offender, Level: level, Age: length - time.Second, Remaining: time.Second,
 			}
 			if got != want {
 				r.t.Fatalf("got %+v, want %+v", got, want)
@@ -200,4 +202,57 @@ func TestRefusalsAndBansAreReported(t *testing.T) {
 	health, err := r.Health()
 	check(t, err)
 	r.equal("events lost to a flood", int(health.LostEvents), 0)
+}
+
+// banningPolicy bans from SSH on the given terms. Its other rule keeps the host's bans looked for.
+func banningPolicy(bits int, scope policy.Scope) string {
+	return fmt.Sprintf(`rules:
+- {name: ssh, match: {ports: 22}, limits: [{connections: 1/d, prefix: {ipv4: %d}}], ban: {after: 3, scope: %s}}
+- {name: trap, match: {ports: 23}, limits: [{connections: 1/d}], ban: {after: 3, for: 1h, scope: host}}
+`, bits, scope)
+}
+
+func (r rig) expectOnlyBan(scope policy.Scope) {
+	const source = "240.0.1.7/32"
+	r.t.Helper()
+	if bans := r.AutoBans(); len(bans) != 1 || bans[0].Source.String() != source || bans[0].Scope != scope {
+		r.t.Fatalf("the bans are %+v, want one of %s with the scope %s", bans, source, scope)
+	}
+}
+
+func TestBanTakesNewTermsOnlyIfTheSwapSucceeds(t *testing.T) {
+	r := newRig(t, banningPolicy(32, policy.ScopeRule))
+	ssh := synTo(22, addr("240.0.1.7"))
+	r.passes(5, ssh)
+	for _, text := range []string{
+		banningPolicy(24, policy.ScopeRule), banningPolicy(32, policy.ScopeHost),
+		withCapacity(5000) + banningPolicy(32, policy.ScopeHost),
+	} {
+		next, refused := r.prepare(text), errors.New("refused")
+		if err := next.Commit(func() error { r.expect(ssh, autoBanned); return refused }); !errors.Is(err, refused) {
+			t.Fatal(err)
+		}
+		check(t, next.Close())
+		r.expectOnlyBan(policy.ScopeRule)
+		r.expect(ssh, autoBanned)
+	}
+	for _, scope := range []policy.Scope{policy.ScopeHost, policy.ScopeRule} {
+		r.reload(banningPolicy(32, scope))
+		r.expectOnlyBan(scope)
+	}
+}
+
+func TestBanEarnedDuringTheSwapTakesTheNewTerms(t *testing.T) {
+	r := newRig(t, banningPolicy(24, policy.ScopeRule))
+	r.commit(r.prepare(banningPolicy(32, policy.ScopeRule)), func() { r.passes(5, synTo(22, addr("240.0.1.7"))) })
+	r.expectOnlyBan(policy.ScopeRule)
+}
+
+func TestBansThatBecomeOneKeepTheLastEnd(t *testing.T) {
+	r, offender := newRig(t, banningPolicy(32, policy.ScopeRule)), addr("240.0.1.7")
+	r.passes(5, synTo(22, offender))
+	r.passes(5, synTo(23, offender))
+	r.reload(banningPolicy(32, policy.ScopeHost))
+	r.expectOnlyBan(policy.ScopeHost)
+	r.equal("minutes left", int(r.banOf(offender).Remaining.Minutes()), 60)
 }

@@ -65,7 +65,7 @@ func (l *Ledger) saveAutoBans(now instant) error {
 			change.Delete.AutoBans = append(change.Delete.AutoBans, saved.AutoBan)
 		case saved.unwritten:
 			change.Put.AutoBans = append(change.Put.AutoBans, saved.AutoBan)
-		case saved.stands(now.wall.Add(endSlack)):
+		case saved.stands(now.wall.Add(endSlack)) && !held.cover(saved.AutoBan):
 			dormant = append(dormant, saved.AutoBan)
 		}
 	}
@@ -90,12 +90,12 @@ func (l *Ledger) noteAutoBans(change store.Change) {
 
 // sameAutoBan allows for endSlack, so that a ban is written once and its end does not creep.
 func sameAutoBan(a, b store.AutoBan) bool {
-	return a.Level == b.Level && a.Scope == b.Scope && a.End.Sub(b.End).Abs() <= endSlack
+	return a.Offender == b.Offender && a.Level == b.Level && a.Scope == b.Scope && a.End.Sub(b.End).Abs() <= endSlack
 }
 
 func dated(ban maps.AutoBan, now time.Time) store.AutoBan {
 	return store.AutoBan{
-		Source: ban.Source, Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level,
+		Source: ban.Source, Offender: ban.Offender, Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level,
 		Start: now.Add(-ban.Age), End: now.Add(ban.Remaining),
 	}
 }

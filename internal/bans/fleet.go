@@ -70,7 +70,9 @@ func (l *Ledger) adoptAutoBans(records []store.FleetBan, now instant) (adopted [
 			}
 		case !same && (older || r.End.After(now.wall)):
 			adopted = append(adopted, r)
-			ban := store.AutoBan{Source: r.Prefix, Rule: r.Owner, Level: r.Level, Start: r.Start, End: r.End}
+			ban := store.AutoBan{
+				Source: r.Prefix, Offender: r.Offender, Rule: r.Owner, Level: r.Level, Start: r.Start, End: r.End,
+			}
 			restore = append(restore, undated(ban, now.wall))
 			if saved, ok := l.autoBans[key]; ok {
 				ban.Scope = saved.Scope
@@ -113,7 +115,12 @@ func (l *Ledger) Picker(s Selection) (func(store.FleetBan) bool, error) {
 	pick := picker{Selection: s, targets: newCover(prefixes), now: l.clock.read().wall}
 	return func(r store.FleetBan) bool {
 		if r.Automatic {
-			return s.Tag == "" && pick.autoBan(store.AutoBan{Source: r.Prefix, Start: r.Start})
+			// The policy here may give it another prefix. The wider of the two counts.
+			here := l.kernel.SourceOf(maps.AutoBan{Source: r.Prefix, Offender: r.Offender, Rule: r.Owner})
+			if here.Bits() > r.Prefix.Bits() {
+				here = r.Prefix
+			}
+			return s.Tag == "" && pick.autoBan(store.AutoBan{Source: here, Start: r.Start})
 		}
 		return pick.ban(operatorBan(r))
 	}, err
@@ -142,7 +149,7 @@ func (l *Ledger) EarnedAutoBans(ofRule func(string) bool) []store.FleetBan {
 		if ofRule(ban.Rule) && !l.isRedated(ban, now) {
 			records = append(records, store.FleetBan{
 				FleetBanID: store.FleetBanID{Prefix: ban.Source, Automatic: true, Owner: ban.Rule},
-				Level:      ban.Level, Start: ban.Start, End: ban.End,
+				Offender:   ban.Offender, Level: ban.Level, Start: ban.Start, End: ban.End,
 			})
 		}
 	}
@@ -153,6 +160,9 @@ func (l *Ledger) EarnedAutoBans(ofRule func(string) bool) []store.FleetBan {
 func CheckFleetBan(r store.FleetBan) error {
 	if !r.Prefix.IsValid() || r.Prefix != r.Prefix.Masked() || r.Prefix.Addr().Is4In6() {
 		return fmt.Errorf("%w: %s is no canonical prefix", ErrInvalid, r.Prefix)
+	}
+	if r.Offender.IsValid() && !r.Prefix.Contains(r.Offender) {
+		return fmt.Errorf("%w: the offender %q is outside %s", ErrInvalid, r.Offender, r.Prefix)
 	}
 	return errors.Join(CheckReason(r.Reason), checkText("tag", r.Owner, MaxTagLength))
 }

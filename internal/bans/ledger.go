@@ -19,6 +19,7 @@ type Kernel interface {
 	AutoBans() []maps.AutoBan
 	CountAutoBans() (enforced, observed int)
 	RestoreAutoBans([]maps.AutoBan) error
+	SourceOf(maps.AutoBan) netip.Prefix
 	Forget(...netip.Prefix) error
 }
 

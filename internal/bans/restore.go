@@ -1,6 +1,7 @@
 package bans
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -13,15 +14,17 @@ import (
 // A stored automatic ban is dormant while the kernel does not hold it: the policy only observes, no rule could hold it,
 // or the table has no room. The kernel may still have a hidden copy, which a later policy brings back.
 
-// FollowPolicy gives a policy that has just been committed the stored automatic bans that it can hold.
-func (l *Ledger) FollowPolicy() error {
+// FollowPolicy gives a policy that has just been committed the stored automatic bans that it can hold, and stores
+// them with the prefixes that it gives them.
+func (l *Ledger) FollowPolicy() (err error) {
 	now := l.clock.read()
 	if l.stale || l.hasStepped(now) {
-		return l.rederive(now)
+		err = l.rederive(now)
+	} else {
+		err = l.restoreAutoBans(now)
+		l.stale = err != nil
 	}
-	err := l.restoreAutoBans(now)
-	l.stale = err != nil
-	return err
+	return errors.Join(err, l.saveAutoBans(now))
 }
 
 // restoreAutoBans gives the kernel each automatic ban with the time that the wall clock leaves it.
@@ -42,7 +45,7 @@ func (l *Ledger) restoreAutoBans(now instant) error {
 				delete(held.bans, key)
 			}
 		case !isHeld:
-			if ban = saved.AutoBan; saved.stands(now.wall) && !held.succeed(ban) {
+			if ban = saved.AutoBan; saved.stands(now.wall) && !held.cover(ban) {
 				restore = append(restore, ban)
 			}
 		}
@@ -67,8 +70,8 @@ func (l *Ledger) heldUnlessLifted(now time.Time) (*heldBans, error) {
 	held := l.heldAutoBans(now)
 	var back []netip.Prefix
 	for _, saved := range l.autoBans {
-		if !saved.Lifted.IsZero() && held.anyLike(saved.AutoBan, func(ban store.AutoBan) bool {
-			return !ban.Start.After(saved.Lifted)
+		if !saved.Lifted.IsZero() && held.anyAround(saved.AutoBan, func(ban store.AutoBan) bool {
+			return sameOwner(ban, saved.AutoBan) && !ban.Start.After(saved.Lifted)
 		}) {
 			back = append(back, saved.Source)
 		}
@@ -106,7 +109,7 @@ func (l *Ledger) place(bans []store.AutoBan, now instant) error {
 
 func undated(ban store.AutoBan, now time.Time) maps.AutoBan {
 	return maps.AutoBan{
-		Source: ban.Source, Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level,
+		Source: ban.Source, Offender: ban.Offender, Rule: ban.Rule, Scope: ban.Scope, Level: ban.Level,
 		Age: max(0, now.Sub(ban.Start)), Remaining: max(0, ban.End.Sub(now)),
 	}
 }

@@ -117,21 +117,21 @@ func (l *Ledger) pickAutoBans(pick picker, change *store.Change) (sources []neti
 		}
 	}
 	sources = distinct(sources)
-	forgotten, enforced := newCover(sources), map[autoKey]bool{}
+	forgotten, enforced := newCover(sources), heldBans{bans: map[autoKey]store.AutoBan{}}
 	for _, ban := range bans {
 		if forgotten.overlaps(ban.Source) {
 			lifted++
 			if !ban.Observed {
-				enforced[autoKey{ban.Source, ban.Rule}] = true
+				enforced.bans[autoKey{ban.Source, ban.Rule}] = dated(ban, pick.now)
 			}
 		}
 	}
 	for key, saved := range l.autoBans {
-		switch {
+		switch _, isEnforced := enforced.bans[key]; {
 		case !saved.Lifted.IsZero(), !forgotten.overlaps(saved.Source) && !pick.autoBan(saved.AutoBan):
-		case enforced[key] || !saved.stands(pick.now):
+		case isEnforced || !saved.stands(pick.now) || enforced.cover(saved.AutoBan):
 			change.Delete.AutoBans = append(change.Delete.AutoBans, saved.AutoBan)
-		default: // dormant, so the kernel cannot find its copy to forget it
+		default: // dormant: the record outlives a kill that leaves the kernel its hidden copy
 			saved.Lifted = pick.now
 			change.Put.AutoBans = append(change.Put.AutoBans, saved.AutoBan)
 			lifted++

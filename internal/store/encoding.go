@@ -27,6 +27,7 @@ const (
 	fieldVersion
 	fieldKeep
 	fieldFlags
+	fieldOffender
 )
 
 // fields is a value of any kind of record. Each kind uses some of them.
@@ -34,6 +35,7 @@ type fields struct {
 	start, end, version, keep time.Time
 	reason, scope, path, text string
 	level, flags              int
+	offender                  netip.Addr
 }
 
 // entry is a record as bbolt holds it.
@@ -62,6 +64,7 @@ func (f fields) seal(key []byte) entry {
 	if f.flags != 0 {
 		b = appendInt(b, fieldFlags, int64(f.flags))
 	}
+	b = appendString(b, fieldOffender, string(f.offender.AsSlice()))
 	return entry{key, binary.BigEndian.AppendUint32(b, checksum(key, b))}
 }
 
@@ -132,6 +135,9 @@ func (f *fields) set(number protowire.Number, value []byte) {
 		f.keep = time.UnixMicro(parseInt(value)).UTC()
 	case fieldFlags:
 		f.flags = int(parseInt(value))
+	case fieldOffender:
+		address, _ := protowire.ConsumeBytes(value)
+		f.offender, _ = netip.AddrFromSlice(address)
 	}
 }
 
@@ -178,7 +184,7 @@ func decodeAllowance(p netip.Prefix, _ string, f fields) Allowance {
 }
 
 func (a AutoBan) encode() entry {
-	f := fields{start: a.Start, end: a.End, scope: string(a.Scope), level: a.Level}
+	f := fields{start: a.Start, end: a.End, scope: string(a.Scope), level: a.Level, offender: a.Offender}
 	if !a.Lifted.IsZero() {
 		// To a reader that knows no lifted bans, one without an end is over.
 		f.version, f.keep, f.end = a.Lifted, a.End, time.Time{}
@@ -187,7 +193,10 @@ func (a AutoBan) encode() entry {
 }
 
 func decodeAutoBan(p netip.Prefix, rule string, f fields) AutoBan {
-	ban := AutoBan{Source: p, Rule: rule, Scope: policy.Scope(f.scope), Level: f.level, Start: f.start, End: f.end}
+	ban := AutoBan{
+		Source: p, Offender: f.offender, Rule: rule, Scope: policy.Scope(f.scope), Level: f.level,
+		Start: f.start, End: f.end,
+	}
 	if !f.version.IsZero() {
 		ban.Lifted, ban.End = f.version, f.keep
 	}

@@ -25,10 +25,11 @@ type FleetBanID struct {
 // copy of what Redis holds. What is in force on the node is a Ban or an AutoBan.
 type FleetBan struct {
 	FleetBanID
-	Reason string
-	Level  int  // of an automatic ban
-	Forced bool // it holds even where it locks an operator out
-	Lifted bool
+	Reason   string
+	Offender netip.Addr // the address in Prefix that earned an automatic ban, if that is known
+	Level    int        // of an automatic ban
+	Forced   bool       // it holds even where it locks an operator out
+	Lifted   bool
 	// Draft says that the node had not yet learnt the fleet's time, so that Start and End are by its own clock.
 	Draft bool
 
@@ -92,7 +93,10 @@ type inFleet struct {
 }
 
 func (b inFleet) encode() entry {
-	f := fields{start: b.Start, end: b.End, reason: b.Reason, level: b.Level, version: b.Version, keep: b.Keep}
+	f := fields{
+		start: b.Start, end: b.End, reason: b.Reason, level: b.Level, version: b.Version, keep: b.Keep,
+		offender: b.Offender,
+	}
 	for i, set := range []bool{b.Forced, b.Lifted, b.Draft} {
 		if set {
 			f.flags |= 1 << i
@@ -109,8 +113,8 @@ func decodeFleetBan(p netip.Prefix, name string, f fields) inFleet {
 	fleet, name, _ := strings.Cut(name, "/")
 	kind, owner, _ := strings.Cut(name, "/")
 	return inFleet{fleet, FleetBan{
-		FleetBanID: FleetBanID{Prefix: p, Automatic: kind == "rule", Owner: owner},
-		Reason:     f.reason, Level: f.level, Start: f.start, End: f.end, Version: f.version, Keep: f.keep,
+		FleetBanID: FleetBanID{Prefix: p, Automatic: kind == "rule", Owner: owner}, Offender: f.offender,
+		Reason: f.reason, Level: f.level, Start: f.start, End: f.end, Version: f.version, Keep: f.keep,
 		Forced: f.flags&flagForced != 0, Lifted: f.flags&flagLifted != 0, Draft: f.flags&flagDraft != 0,
 	}}
 }

@@ -15,6 +15,7 @@ func TestFleetBansJoinAFormat1Store(t *testing.T) {
 		{FleetBanID: FleetBanID{prefix, false, "a/b"}, Reason: "why", Forced: true, Draft: true, Start: at(1)},
 		{FleetBanID: FleetBanID{prefix, false, "web"}, Lifted: true, Start: at(1)},
 	}
+	bans[0].Offender = netip.MustParseAddr("203.0.113.9")
 	s := open(t, dir)
 	want := func(fleet string, want []FleetBan) {
 		t.Helper()

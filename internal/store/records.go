@@ -32,6 +32,7 @@ type Allowance struct {
 // AutoBan is a ban that a rule made. Source and Rule identify it.
 type AutoBan struct {
 	Source     netip.Prefix
+	Offender   netip.Addr // the address in Source that earned the ban, if that is known
 	Rule       string
 	Scope      policy.Scope
 	Level      int // grows with each repeat

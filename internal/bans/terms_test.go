@@ -1,0 +1,139 @@
+package bans
+
+import (
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/store"
+)
+
+// These three share a /24, of which firstOfBlock is the address.
+const (
+	culprit      = "240.0.1.7"
+	accomplice   = "240.0.1.8"
+	firstOfBlock = "240.0.1.0"
+)
+
+var (
+	byBlock = strings.Replace(enforcing, "1/d", "1/d, prefix: {ipv4: 24}", 1)
+	byRule  = strings.Replace(enforcing, "scope: host", "scope: rule", 1)
+)
+
+// eachSwitch has the culprit banned under a policy, and the ban saved, for each way to go on to another.
+func eachSwitch(t *testing.T, first string, test func(r *rig, change func(string))) {
+	t.Helper()
+	for name, change := range switches {
+		t.Run(name, func(t *testing.T) {
+			r := smallRig(t)
+			r.reload(first)
+			r.flood(culprit)
+			r.run(saveInterval)
+			test(r, func(text string) { change(r, text); r.run(saveInterval) })
+		})
+	}
+}
+
+func TestANarrowerPrefixKeepsTheOffenderAndFreesTheRest(t *testing.T) {
+	eachSwitch(t, byBlock, func(r *rig, change func(string)) {
+		r.reboot(0)
+		change(enforcing)
+		r.wantEntries(r.List(), culprit+"/32 rule web")
+		r.wantFree(firstOfBlock)
+		r.wantEnd(10*time.Minute, culprit)
+	})
+}
+
+func TestUnbanningAFormerNeighbourLeavesTheOffenderBanned(t *testing.T) {
+	r := smallRig(t)
+	r.reload(byBlock)
+	r.flood(culprit)
+	r.reload(enforcing)
+	wantEqual(t, r.unban(Selection{Prefixes: prefixes(accomplice)}).Automatic, 0)
+	r.wantBanned(culprit)
+}
+
+func TestABanTakesTheScopeOfThePolicy(t *testing.T) {
+	eachSwitch(t, byRule, func(r *rig, change func(string)) {
+		change(enforcing)
+		r.wantEntries(r.List(), culprit+"/32 rule web")
+		r.wantBanned(culprit)
+		change(byRule)
+		r.wantEntries(r.List(), culprit+"/32 rule web")
+		r.wantFree(culprit)
+	})
+}
+
+func TestBansThatAWiderPrefixJoinedPartAgain(t *testing.T) {
+	eachSwitch(t, enforcing, func(r *rig, change func(string)) {
+		r.flood(accomplice)
+		r.run(saveInterval)
+		change(byBlock)
+		r.wantEntries(r.List(), firstOfBlock+"/24 rule web")
+		change(enforcing)
+		r.wantEntries(r.List(), culprit+"/32 rule web", accomplice+"/32 rule web")
+
+		change(byBlock)
+		if lifted := r.unban(Selection{Prefixes: prefixes(firstOfBlock)}).Automatic; lifted != 1 {
+			r.tb.Fatalf("lifted %d bans, of one that was listed", lifted)
+		}
+		change(enforcing)
+		r.wantEntries(r.List())
+	})
+}
+
+func TestALiftedBanStaysLiftedUnderEveryLaterPolicy(t *testing.T) {
+	for name, policies := range map[string][]string{
+		"wider":                  {enforcing, byBlock},
+		"narrower":               {byBlock, enforcing},
+		"another scope":          {enforcing, byRule},
+		"wider, after observing": {enforcing, observing, byBlock},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachSwitch(t, policies[0], func(r *rig, change func(string)) {
+				for _, text := range policies[1:] {
+					change(text)
+				}
+				r.unban(Selection{Prefixes: prefixes(culprit)})
+				for _, text := range policies {
+					change(text)
+					r.wantEntries(r.List())
+					r.wantFree(culprit)
+				}
+			})
+		})
+	}
+}
+
+func TestAWiderBanOfTheFleetHitsNoBystander(t *testing.T) {
+	r := smallRig(t)
+	ban := store.FleetBan{
+		FleetBanID: store.FleetBanID{Prefix: prefixes(firstOfBlock + "/24")[0], Automatic: true, Owner: "web"},
+		Level:      1, Start: start, End: start.Add(time.Hour),
+	}
+	r.adopt(1, ban)
+	r.wantEntries(r.List())
+
+	ban.Offender = addr(culprit)
+	must(t, CheckFleetBan(ban))
+	r.adopt(1, ban)
+	r.wantEntries(r.List(), culprit+"/32 rule web")
+
+	if ban.Offender = netip.IPv6Loopback(); CheckFleetBan(ban) == nil {
+		t.Fatal("an offender outside the prefix is accepted")
+	}
+}
+
+func TestAnUnbanPicksTheFleetsRecordOfABanThatHasWidened(t *testing.T) {
+	r := smallRig(t)
+	r.flood(culprit)
+	shared := r.EarnedAutoBans(anyRule)[0]
+	wantEqual(t, shared.Offender, addr(culprit))
+	for text, want := range map[string]bool{enforcing: false, byBlock: true} {
+		r.reload(text)
+		pick, err := r.Picker(Selection{Prefixes: prefixes(accomplice)})
+		must(t, err)
+		wantEqual(t, pick(shared), want)
+	}
+}
