@@ -66,6 +66,8 @@ type terms struct {
 	Level  int    `json:"level,omitempty"`
 	Forced bool   `json:"forced,omitempty"`
 	Lifted bool   `json:"lifted,omitempty"`
+
+	Offender netip.Addr `json:"offender,omitzero"`
 }
 
 // encode returns the name "tag|rule PREFIX OWNER" and the value "VERSION KEEP TERMS".
@@ -74,7 +76,10 @@ func encode(r record) (name, value string) {
 	if r.Automatic {
 		kind = "rule"
 	}
-	t := terms{Start: r.Start.UnixMicro(), Reason: r.Reason, Level: r.Level, Forced: r.Forced, Lifted: r.Lifted}
+	t := terms{
+		Start: r.Start.UnixMicro(), Reason: r.Reason, Level: r.Level, Forced: r.Forced, Lifted: r.Lifted,
+		Offender: r.Offender,
+	}
 	if !r.End.IsZero() {
 		t.End = r.End.UnixMicro()
 	}
@@ -101,7 +106,7 @@ func decode(name, value string) (record, error) {
 	at := func(micros int64) time.Time { return time.UnixMicro(micros).UTC() }
 	r := record{
 		FleetBanID: recordID{Prefix: prefix, Automatic: id[0] == "rule", Owner: id[2]},
-		Reason:     t.Reason, Level: t.Level, Forced: t.Forced, Lifted: t.Lifted,
+		Reason:     t.Reason, Level: t.Level, Forced: t.Forced, Lifted: t.Lifted, Offender: t.Offender,
 		Start: at(t.Start), Version: at(version), Keep: at(keep),
 	}
 	if t.End != 0 {

@@ -1,0 +1,126 @@
+package maps
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/policy"
+)
+
+// banKey is what the kernel finds a ban by.
+type banKey struct {
+	salt   uint64
+	source netip.Prefix
+}
+
+// banKeyOf is where a rule would put its ban of an address.
+func (d *Datapath) banKeyOf(offender netip.Addr, slot int) banKey {
+	compiled := d.policy.first()
+	rule := &compiled.Rules[slot]
+	salt, masks := rule.Enforced.BanSalt, rule.Ban.Masks
+	if rule.Ban.Host {
+		salt, masks = rule.Enforced.HostBanSalt, compiled.HostBanMasks
+	}
+	return banKey{salt, prefixUnder(masks, toAddress(offender), offender.Is6())}
+}
+
+// misplacedAutoBans finds the bans that this policy or the other one holds, and to which this one gives another prefix,
+// scope or rule. It returns those that are yet to be placed, and the records that they supersede. Where several bans
+// become one, the last to end holds. The other policy may be nil.
+func (d *Datapath) misplacedAutoBans(other *Datapath) (missing []AutoBan, superseded []autoBanRecord) {
+	if d.constants.Observe {
+		return nil, nil
+	}
+	d.state.autoBans.forget()
+	records, now := d.autoBanRecords()
+	other = cmp.Or(other, d)
+	names, otherNames := d.registry.ruleNames(), other.registry.ruleNames()
+
+	moving, settled := map[banKey]AutoBan{}, map[banKey]time.Duration{}
+	for _, record := range records {
+		masks, holds := other.holds(record, now)
+		name := otherNames[record.Rule]
+		if !holds {
+			masks, holds = d.holds(record, now)
+			name = names[record.Rule]
+		}
+		if !holds || record.Observed {
+			continue
+		}
+		ban := record.describe(prefixUnder(masks, record.Source, record.Ipv6), name, now)
+		rule := d.ruleToHold(ban)
+		if rule == nil {
+			continue
+		}
+		key := d.banKeyOf(ban.Offender, rule.Slot)
+		if key.salt != record.Salt {
+			superseded = append(superseded, record)
+		}
+		if key.salt == record.Salt && rule.Slot == int(record.Rule) {
+			settled[key] = ban.Remaining
+		} else if ban.Remaining > moving[key].Remaining {
+			moving[key] = ban
+		}
+	}
+	for key, ban := range moving {
+		if ban.Remaining > settled[key] {
+			missing = append(missing, ban)
+		}
+	}
+	return missing, superseded
+}
+
+// copyAutoBans readies the misplaced bans for this policy, and leaves the other one its records.
+func (d *Datapath) copyAutoBans(other *Datapath) error {
+	missing, _ := d.misplacedAutoBans(other)
+	return d.state.RestoreAutoBans(missing)
+}
+
+// moveAutoBans is copyAutoBans for when the other policy's programs no longer run. It leaves one record of each ban.
+func (d *Datapath) moveAutoBans(other *Datapath) error {
+	missing, superseded := d.misplacedAutoBans(other)
+	return errors.Join(d.eraseAutoBans(superseded), d.state.RestoreAutoBans(missing))
+}
+
+// RestoreAutoBans puts bans back into the kernel, or moves the ends of those that it has. Each takes the prefix
+// around its offender, and the scope, that the policy now gives. It skips bans that no rule could hold, those of an
+// unknown offender whose prefix the policy would narrow, and all of them while the policy only observes.
+func (s *State) RestoreAutoBans(bans []AutoBan) error {
+	now, err := s.clock.now()
+	if err != nil || s.current.constants.Observe {
+		return err
+	}
+	var requests []bpfobj.CSourceRequest
+	for _, ban := range bans {
+		rule := s.current.ruleToHold(ban)
+		if rule == nil || !ban.Offender.IsValid() && s.SourceOf(ban).Bits() > ban.Source.Bits() {
+			continue
+		}
+		request := sourceRequest(cmp.Or(ban.Offender, ban.Source.Addr()), rule.Slot)
+		request.Since, request.Until = now.Coarse-uint64(ban.Age), now.Coarse+uint64(ban.Remaining)
+		request.Level = uint8(min(max(ban.Level, 1), int(bpfobj.CAutoBanLayoutMAX_BAN_LEVEL)))
+		requests = append(requests, request)
+	}
+	return ask(s.current, variant{function: bpfobj.CProgXdplimitBan}, requests...)
+}
+
+// SourceOf returns the prefix that the policy would give a ban, or the ban's own if no rule could hold it.
+func (s *State) SourceOf(ban AutoBan) netip.Prefix {
+	rule := s.current.ruleToHold(ban)
+	if rule == nil {
+		return ban.Source
+	}
+	return s.current.banKeyOf(cmp.Or(ban.Offender, ban.Source.Addr()), rule.Slot).source
+}
+
+// ruleToHold returns the ban's own rule if that still bans. A ban of the whole host can do with any that makes such.
+func (d *Datapath) ruleToHold(ban AutoBan) *ruleEntry {
+	rules := &d.policy.first().Rules
+	if own := d.registry.rule(ban.Rule); own != nil && rules[own.Slot].Enforced.BanSalt != 0 {
+		return own
+	}
+	return d.registry.ruleWhere(func(e ruleEntry) bool { return ban.Scope == policy.ScopeHost && rules[e.Slot].Ban.Host })
+}
