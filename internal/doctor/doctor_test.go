@@ -2,11 +2,14 @@ package doctor
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/xdplimit/xdplimit/internal/netlab"
 	"github.com/xdplimit/xdplimit/internal/testnet"
@@ -41,6 +44,29 @@ func expectText(t *testing.T, report Report, phrases ...string) {
 	}
 }
 
+func publishesXDPFeatures(t *testing.T) bool {
+	t.Helper()
+	_, err := netlink.GenlFamilyGet("netdev")
+	if !errors.Is(err, unix.ENOENT) {
+		must(t, err)
+	}
+	return err == nil
+}
+
+// What lies beside a request in memory must not reach the kernel, which refuses a header with reserved bits set.
+func TestXDPFeaturesAreReadEveryTime(t *testing.T) {
+	const loopback = 1
+	published := publishesXDPFeatures(t)
+	must(t, testnet.NewPair(t).Server.Do(func() error {
+		for try := range 200 {
+			if _, known := xdpFeatures(loopback); known != published {
+				return fmt.Errorf("try %d: the features are known: %t", try, known)
+			}
+		}
+		return nil
+	}))
+}
+
 func TestRealInterfaces(t *testing.T) {
 	host := testnet.NewPair(t).Server
 	must(t, host.Netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "br\x1b0"}}))
@@ -54,7 +80,7 @@ func TestRealInterfaces(t *testing.T) {
 	}
 	bridge := examine(t, host, "br*")
 	expectText(t, bridge, `br\x1b0 (bridge`, "add `egress: [lab-server]`")
-	if _, advertises := xdpFeatures(1); advertises {
+	if publishesXDPFeatures(t) {
 		expectText(t, report, "the driver offers native XDP")
 		expectText(t, bridge, "the driver has no native XDP, so `auto` uses tc")
 	}

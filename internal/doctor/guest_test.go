@@ -23,7 +23,7 @@ func TestVirtioInAJumboBond(t *testing.T) {
 
 	report := examine(t, host, "bond1")
 	expectText(t, report, "its packets are filtered on lab-server", "lab-server (virtio_net, MTU 9000)")
-	if _, advertises := xdpFeatures(1); advertises {
+	if publishesXDPFeatures(t) {
 		expectText(t, report, "the driver offers native XDP")
 	} else {
 		expectText(t, report, "ip link set dev bond1 mtu 3506")

@@ -73,8 +73,9 @@ func xdpFeatures(index int) (features uint64, known bool) {
 		return 0, false
 	}
 	request := nl.NewNetlinkRequest(int(family.ID), 0)
-	request.AddData(&nl.Genlmsg{Command: netdevCmdDevGet, Version: uint8(family.Version)})
-	request.AddData(nl.NewRtAttr(netdevAttrIndex, nl.Uint32Attr(uint32(index))))
+	// nl.Genlmsg would fill the header's two reserved bytes from the heap, and this family wants them zero.
+	request.AddRawData([]byte{netdevCmdDevGet, uint8(family.Version), 0, 0})
+	request.AddRawData(nl.NewRtAttr(netdevAttrIndex, nl.Uint32Attr(uint32(index))).Serialize())
 	replies, err := request.Execute(unix.NETLINK_GENERIC, 0)
 	if err != nil || len(replies) != 1 {
 		return 0, false
