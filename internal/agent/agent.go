@@ -13,6 +13,7 @@ import (
 	"github.com/xdplimit/xdplimit/internal/bans"
 	"github.com/xdplimit/xdplimit/internal/feeds"
 	"github.com/xdplimit/xdplimit/internal/journal"
+	"github.com/xdplimit/xdplimit/internal/lockout"
 	"github.com/xdplimit/xdplimit/internal/neighbours"
 	"github.com/xdplimit/xdplimit/internal/store"
 	"github.com/xdplimit/xdplimit/loader"
@@ -87,6 +88,8 @@ type Agent struct {
 	ledgerTries int
 	current     *edition
 	trial       *trial // nil unless a revert is pending
+	recorded    *scope // what the state folder holds, if this agent wrote it
+	spared      []lockout.Exposure
 	reloads     client.Reloads
 	gaps        gapWatch
 	replies     replyWatch

@@ -29,6 +29,8 @@ func (a *Agent) apply(next *edition) error {
 
 // settle follows up on a policy that has just been attached.
 func (a *Agent) settle() {
+	a.recordScope()
+	a.warnOfSpared()
 	a.seed()
 	a.feeds.Follow(a.current.lists)
 	a.watchReplies()

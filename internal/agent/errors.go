@@ -46,6 +46,7 @@ const (
 	concernWithheld
 	concernSteering
 	concernGuard
+	concernSpared
 	concerns // how many there are
 )
 

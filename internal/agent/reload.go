@@ -63,6 +63,7 @@ func (a *Agent) refreshLists() {
 		return
 	}
 	a.reloads.Succeeded++
+	a.recordScope()
 	a.feeds.Follow(next.lists)
 	a.logPolicy("lists refreshed")
 }

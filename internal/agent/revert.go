@@ -92,7 +92,7 @@ func (a *Agent) Confirm() (client.Policy, error) {
 	})
 }
 
-// revertIfDue has no lock-out check: nobody is there to force it.
+// revertIfDue refuses nothing, since nobody is there to force it. It spares whom a ban would cut off.
 func (a *Agent) revertIfDue() {
 	if a.trial == nil || time.Until(a.trial.deadline) > 0 {
 		return
@@ -102,6 +102,7 @@ func (a *Agent) revertIfDue() {
 		fallback, err = a.parseEdition(fallback.text)
 	}
 	if err == nil {
+		a.spare(a.exposures(a.reachable(), a.current.scope(), fallback.scope()))
 		err = a.apply(fallback)
 	}
 	if a.countReload(err) != nil {
@@ -142,7 +143,7 @@ func (a *Agent) resume() error {
 			"to use it all the same): %w", record.Path, err)
 	}
 	a.note(concernRevert, errReverted)
-	return a.begin(fallback)
+	return a.begin(fallback, false)
 }
 
 // supersedes reports whether the operator has chosen another policy since a trial.

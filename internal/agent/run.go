@@ -41,6 +41,7 @@ func (a *Agent) Run(ctx context.Context) error {
 func (a *Agent) upkeep() {
 	a.steer()
 	a.keepLedger()
+	a.warnOfSpared()
 	a.keepFleet()
 	a.watchReplies()
 	a.reportOmissions()

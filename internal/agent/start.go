@@ -79,11 +79,11 @@ func (a *Agent) beginAfresh() error {
 			return err
 		}
 	}
-	return a.begin(first)
+	return a.begin(first, !a.loader.Adopted() && !supervised())
 }
 
-// begin is apply for an agent that has no policy yet.
-func (a *Agent) begin(first *edition) error {
+// begin is apply for an agent that has no policy yet. Only if mayRefuse is set does a stored ban stop it.
+func (a *Agent) begin(first *edition, mayRefuse bool) error {
 	// Tables that are in use have their bans and connections, and must not change unless the swap succeeds.
 	// Any others get theirs before the first packet is judged.
 	inUse := a.state.Adopted() && a.loader.Adopted()
@@ -95,6 +95,11 @@ func (a *Agent) begin(first *edition) error {
 		return err
 	}
 	a.keepLedger()
+	if !a.cfg.Force {
+		if err := a.checkStoredBans(mayRefuse); err != nil {
+			return err
+		}
+	}
 	if !inUse {
 		a.seed()
 		if err := a.attach(first, a.datapath); err != nil {

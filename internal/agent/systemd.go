@@ -2,12 +2,18 @@ package agent
 
 import (
 	"context"
+	"os"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/xdplimit/xdplimit/client"
 )
+
+// supervised reports whether an init system or Kubernetes started the agent, and would just try again if it refused.
+func supervised() bool {
+	return os.Getenv("NOTIFY_SOCKET") != "" || os.Getenv("KUBERNETES_SERVICE_HOST") != "" || os.Getppid() <= 1
+}
 
 // ReportToSystemd says that the agent is ready, and feeds the watchdog for as long as the agent passes its probe.
 // It returns when the agent stops, or at once if there is no watchdog.

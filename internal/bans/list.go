@@ -52,6 +52,18 @@ func (l *Ledger) Covering(addr netip.Addr) []Entry {
 	return slices.AppendSeq(entries, autoEntries(slices.DeleteFunc(l.kernel.AutoBans(), elsewhere), now))
 }
 
+// WidestBan returns the widest of the operator's bans that hold addr: to lift that one lifts them all. It only reads,
+// and looks at no other ban.
+func (l *Ledger) WidestBan(addr netip.Addr) (widest netip.Prefix, found bool) {
+	now := l.clock.read().wall
+	for p := range widening(single(addr)) {
+		if l.override(p, now).BanFor > 0 {
+			widest, found = p, true
+		}
+	}
+	return widest, found
+}
+
 // Counts is how many bans and allowances have not ended.
 type Counts struct{ Operator, Automatic, Observed, Allowances int }
 
