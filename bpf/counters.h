@@ -8,12 +8,19 @@ struct tally {
 	__u64 bytes;
 };
 
+// What the last packet of a rule was like, and in a flood the next will be. It only chooses what is fetched ahead.
+enum trend : __u8 {
+	TREND_NONE,
+	TREND_REFUSED,	 // over its source's own limits
+	TREND_NEWCOMERS, // some limit had no slot for it yet
+};
+
 struct rule_counters {
 	__u64 syns_passed;
 	__u64 next_event;     // the sampler's bucket
 	__u64 skipped_events; // since the last one
 	__u64 next_sample;
-	bool refusing; // the last packet was over its source's own limits
+	enum trend trend;
 	struct tally tallies[VERDICTS][REASONS];
 };
 
@@ -68,5 +75,6 @@ static __always_inline void count_packet(struct rule_counters *counters, const s
 	tally->packets += p->segments;
 	tally->bytes += p->bytes;
 	if (CONSTANT(several_limits))
-		counters->refusing = p->decision.reason == REASON_SOURCE_LIMIT;
+		counters->trend =
+			p->decision.reason == REASON_SOURCE_LIMIT ? TREND_REFUSED : p->newcomer * TREND_NEWCOMERS;
 }

@@ -23,7 +23,7 @@ __global int limits_force(struct packet *p, __u32 set, __s64 times)
 	return 0;
 }
 
-static __always_inline void limit_prefetch(const struct packet *p, const struct limit *limit)
+static __always_inline void limit_prefetch(const struct packet *p, const struct limit *limit, enum trend trend)
 {
 	struct table t = column_open(limit->column);
 
@@ -34,6 +34,8 @@ static __always_inline void limit_prefetch(const struct packet *p, const struct 
 	const struct slot *likeliest = first_set(t, tag)->ways;
 
 	(void)READ_ONCE(likeliest->tag);
+	if (trend == TREND_NEWCOMERS) // which weigh both sets
+		(void)READ_ONCE(second_set(t, tag)->ways->tag);
 	if (CONSTANT(windows) && limit->window && !is_seated(limit)) {
 		// Most keys have one of the first two slots, whose counters lie side by side.
 		const struct quarters *first = column_extra(limit->column, table_index(t, likeliest));
@@ -48,7 +50,7 @@ static __always_inline void limit_prefetch(const struct packet *p, const struct 
 
 // Notes which of the stage's limits have a say on the packet, and starts to fetch what they will read, so that
 // their cache misses overlap. BPF has no prefetch, but a load whose value nobody waits for does as well.
-__global int limits_prefetch(struct packet *p, const struct stage *stage)
+__global int limits_prefetch(struct packet *p, const struct stage *stage, enum trend trend)
 {
 	if (!p || !stage)
 		return 0;
@@ -64,7 +66,7 @@ __global int limits_prefetch(struct packet *p, const struct stage *stage)
 		if (!(limit->counts & p->counted) || holds_no_seat(p, limit))
 			continue;
 		if (!is_ceiling(limit))
-			limit_prefetch(p, limit);
+			limit_prefetch(p, limit, trend);
 		set |= 1 << index;
 	}
 	p->limits = set;
@@ -119,16 +121,15 @@ static __always_inline bool limits_admit_from(struct packet *p, const struct sta
 
 static __always_inline bool limits_rehearse(struct packet *p, const struct stage *stage)
 {
-	limits_prefetch(p, stage);
+	limits_prefetch(p, stage, TREND_NONE);
 	return limits_admit_from(p, stage, 0);
 }
 
-// Whether this core is busy with a flood that the rule's first limit is likely to refuse by itself.
-static __always_inline bool is_refusing(const struct packet *p)
+static __always_inline enum trend trend_of(const struct packet *p)
 {
 	const struct rule_counters *mine = array_at(&counters, p->decision.rule);
 
-	return mine && mine->refusing;
+	return mine ? mine->trend : TREND_NONE;
 }
 
 // Some limit of the stage must count this packet.
@@ -137,8 +138,13 @@ static __always_inline bool limits_admit(struct packet *p, const struct rule *ru
 	const struct limit *limit = limit_at(rule, stage->first);
 	bool alone = !CONSTANT(several_limits) || stage->end == stage->first + 1;
 
-	if (!alone && !is_refusing(p))
-		limits_prefetch(p, stage);
+	// A flood that the first limit refuses by itself has no use for the others' lines.
+	if (!alone) {
+		enum trend trend = trend_of(p);
+
+		if (trend != TREND_REFUSED)
+			limits_prefetch(p, stage, trend);
+	}
 
 	// The first step is about the limit that refuses most of a flood, so it is inline.
 	p->decision.limit = stage->first;
@@ -148,6 +154,6 @@ static __always_inline bool limits_admit(struct packet *p, const struct rule *ru
 	if (alone)
 		return true;
 	if (!p->limits)
-		limits_prefetch(p, stage);
+		limits_prefetch(p, stage, TREND_NONE);
 	return limits_admit_from(p, stage, 1);
 }

@@ -152,6 +152,7 @@ static __always_inline bool meter_bucket(struct packet *p, const struct limit *l
 			trace_level(p, g.size);
 			if (how == CHARGE_PEEK || amount < 0)
 				return true;
+			p->newcomer = true;
 			slot = table_claim(t, tag, bucket_sets_claim, g.clock, p->now).slot;
 		}
 		if (!slot) {
@@ -190,6 +191,7 @@ __global bool meter_window(struct packet *p, const struct limit *limit, __s64 am
 				return false;
 			if (how == CHARGE_PEEK || amount < 0)
 				return true;
+			p->newcomer = true;
 			slot = window_claim(t, limit->column, tag, p->now);
 		}
 		quarters = slot ? column_extra(limit->column, table_index(t, slot)) : NULL;

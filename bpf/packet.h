@@ -98,6 +98,7 @@ struct packet {
 	bool known;	// it belongs to a connection that was let in
 	bool rehearsed; // to one that an observed limit would have kept out
 	bool cut;	// the last limit that it met is lowered by the agent
+	bool newcomer;	// a limit has had to find it a slot
 	bool no_room;	// a table had no slot for it
 
 	struct decision decision;

@@ -430,7 +430,7 @@ type CRuleCounters struct {
 	NextEvent     uint64
 	SkippedEvents uint64
 	NextSample    uint64
-	Refusing      bool
+	Trend         uint8
 	_             [7]byte
 	Tallies       [4][16]CTally
 }
