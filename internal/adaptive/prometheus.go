@@ -2,14 +2,13 @@ package adaptive
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
 	"net/http"
-	"time"
 
 	"github.com/prometheus/client_golang/api"
-	v1 "github.com/prometheus/client_golang/api/prometheus/v1"
 	"github.com/prometheus/common/model"
 
 	"github.com/xdplimit/xdplimit/internal/discreet"
@@ -20,53 +19,70 @@ import (
 const maxAnswer = 256 << 10
 
 // prometheusSource runs an instant query. Its errors hold no part of the URL, and no text from the server.
+//
+// It uses the API client without its package v1, whose JSON library makes the linker keep every method of every type.
+// That would add half to the binary, and a fifth to the agent's memory.
 func prometheusSource(signal policy.Signal, transport http.RoundTripper) source {
 	return func(ctx context.Context) (float64, error) {
-		exchange := &exchange{transport: transport}
 		client, err := api.NewClient(api.Config{
 			Address: signal.URL.String(),
-			Client:  &http.Client{Transport: exchange, CheckRedirect: discreet.CheckRedirect},
+			Client:  &http.Client{Transport: bounded{transport}, CheckRedirect: discreet.CheckRedirect},
 		})
 		if err != nil {
 			return 0, discreet.Error(err)
 		}
-		value, _, _, err := v1.NewAPI(client).Query(ctx, signal.Query, time.Time{}) // at the server's own time
-		if err != nil {
-			return 0, exchange.explain(err)
+		address := client.URL("/api/v1/query", nil)
+		arguments := address.Query()
+		arguments.Set("query", signal.Query) // at the server's own time
+		address.RawQuery = arguments.Encode()
+		response, body, err := client.Do(ctx, &http.Request{Method: http.MethodGet, URL: address, Header: http.Header{}})
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+			return 0, errors.New("the answer is far too large for one series: aggregate the query, as with max()")
+		} else if err != nil {
+			return 0, discreet.Error(err)
 		}
-		return oneNumber(value)
+		return readAnswer(response.StatusCode, body)
 	}
 }
 
-// An exchange is one query's requests. It bounds each answer, and keeps the status of the last.
-type exchange struct {
-	transport http.RoundTripper
-	status    int
-}
+// bounded limits the size of each answer.
+type bounded struct{ http.RoundTripper }
 
-func (e *exchange) RoundTrip(request *http.Request) (*http.Response, error) {
-	e.status = 0
-	response, err := e.transport.RoundTrip(request)
+func (b bounded) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := b.RoundTripper.RoundTrip(request)
 	if err == nil {
-		e.status, response.Body = response.StatusCode, http.MaxBytesReader(nil, response.Body, maxAnswer)
+		response.Body = http.MaxBytesReader(nil, response.Body, maxAnswer)
 	}
 	return response, err
 }
 
-func (e *exchange) explain(err error) error {
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return errors.New("the answer is far too large for one series: aggregate the query, as with max()")
+func readAnswer(status int, body []byte) (float64, error) {
+	var answer struct {
+		ErrorType string `json:"errorType"`
+		Data      struct {
+			Type   model.ValueType `json:"resultType"`
+			Result json.RawMessage `json:"result"`
+		} `json:"data"`
 	}
-	refusal, answered := errors.AsType[*v1.Error](err)
+	err := json.Unmarshal(body, &answer)
+	var value model.Value
 	switch {
-	case answered && (refusal.Type == v1.ErrBadData || refusal.Type == v1.ErrExec):
-		return errors.New("the server rejects the query: try it in Prometheus's own console")
-	case answered && e.status != http.StatusOK:
-		return fmt.Errorf("the server answered %d %s", e.status, http.StatusText(e.status))
-	case e.status == http.StatusOK && !errors.Is(err, context.DeadlineExceeded):
-		return errors.New("the answer is not that of a Prometheus: give the URL without /api/v1")
+	case answer.ErrorType == "bad_data" || answer.ErrorType == "execution":
+		return 0, errors.New("the server rejects the query: try it in Prometheus's own console")
+	case status != http.StatusOK:
+		return 0, fmt.Errorf("the server answered %d %s", status, http.StatusText(status))
+	case answer.Data.Type == model.ValScalar:
+		value = new(model.Scalar)
+		err = json.Unmarshal(answer.Data.Result, value)
+	case answer.Data.Type == model.ValVector:
+		var vector model.Vector
+		err = json.Unmarshal(answer.Data.Result, &vector)
+		value = vector
 	}
-	return discreet.Error(err)
+	if err != nil || answer.Data.Type == model.ValNone {
+		return 0, errors.New("the answer is not that of a Prometheus: give the URL without /api/v1")
+	}
+	return oneNumber(value)
 }
 
 func oneNumber(value model.Value) (float64, error) {

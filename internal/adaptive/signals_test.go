@@ -43,8 +43,8 @@ func query(ctx context.Context, handler http.HandlerFunc) (float64, error) {
 func TestQueryCarriesItsCredentials(t *testing.T) {
 	value, err := query(t.Context(), func(w http.ResponseWriter, r *http.Request) {
 		user, password, _ := r.BasicAuth()
-		got := fmt.Sprintln(user, password, r.URL, r.FormValue("query"))
-		if want := "ann secret /secret/api/v1/query?token=secret up{job=\"a&b\"}\n"; got != want {
+		got := fmt.Sprintln(user, password, r.URL.Path, r.FormValue("token"), r.FormValue("query"))
+		if want := "ann secret /secret/api/v1/query secret up{job=\"a&b\"}\n"; got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 		result("vector", sample("0.25"))(w, r)
@@ -54,7 +54,7 @@ func TestQueryCarriesItsCredentials(t *testing.T) {
 	}
 }
 
-func TestQueryFallsBackOnGet(t *testing.T) {
+func TestQueryPassesAProxyThatOnlyReads(t *testing.T) {
 	value, err := query(t.Context(), func(w http.ResponseWriter, r *http.Request) {
 		_, password, _ := r.BasicAuth()
 		if r.Method == http.MethodGet && password+r.FormValue("token")+r.FormValue("query") == `secretsecretup{job="a&b"}` {
