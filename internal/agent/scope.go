@@ -1,7 +1,8 @@
 package agent
 
 import (
-	"encoding/json"
+	"bytes"
+	"encoding/gob"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -14,14 +15,15 @@ import (
 	"github.com/xdplimit/xdplimit/policy/addrset"
 )
 
-// scopeFile, in the state folder, tells the next agent whom the bans reached under this one's policy.
-const scopeFile = "scope.json"
+// scopeFile, in the state folder, tells the next agent whom the bans reached under this one's policy. It is
+// binary, since the allow list may have millions of entries.
+const scopeFile = "scope.gob"
 
 // A scope is the part of a policy that decides whom a ban reaches. The zero value reaches nobody.
 type scope struct {
-	Enforced   bool        `json:"enforced"`
-	Allowed    addrset.Set `json:"allowed"`
-	Interfaces []string    `json:"interfaces"` // as the policy selects them
+	Enforced   bool
+	Allowed    addrset.Set
+	Interfaces []string // as the policy selects them
 }
 
 func (e *edition) scope() scope {
@@ -70,9 +72,10 @@ func (a *Agent) recordScope() {
 	if a.recorded != nil && a.recorded.equal(now) {
 		return
 	}
-	text, err := json.Marshal(now)
+	var record bytes.Buffer
+	err := gob.NewEncoder(&record).Encode(now)
 	if err == nil {
-		err = os.WriteFile(filepath.Join(a.cfg.StateDir, scopeFile), text, 0o600)
+		err = os.WriteFile(filepath.Join(a.cfg.StateDir, scopeFile), record.Bytes(), 0o600)
 	}
 	if a.recorded = &now; err != nil {
 		a.recorded = nil
@@ -82,8 +85,8 @@ func (a *Agent) recordScope() {
 
 // lastScope returns what an earlier agent recorded, or else presumed.
 func (a *Agent) lastScope(presumed scope) (last scope) {
-	text, err := os.ReadFile(filepath.Join(a.cfg.StateDir, scopeFile))
-	if err != nil || json.Unmarshal(text, &last) != nil {
+	record, err := os.ReadFile(filepath.Join(a.cfg.StateDir, scopeFile))
+	if err != nil || gob.NewDecoder(bytes.NewReader(record)).Decode(&last) != nil {
 		return presumed
 	}
 	return last
