@@ -35,7 +35,8 @@ func prometheusSource(signal policy.Signal, transport http.RoundTripper) source 
 		arguments := address.Query()
 		arguments.Set("query", signal.Query) // at the server's own time
 		address.RawQuery = arguments.Encode()
-		response, body, err := client.Do(ctx, &http.Request{Method: http.MethodGet, URL: address, Header: http.Header{}})
+		request := &http.Request{Method: http.MethodGet, URL: address, Header: http.Header{}}
+		response, body, err := client.Do(ctx, request) //nolint:bodyclose // the client has read and closed it
 		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 			return 0, errors.New("the answer is far too large for one series: aggregate the query, as with max()")
 		} else if err != nil {
