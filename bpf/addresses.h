@@ -217,12 +217,6 @@ static __always_inline __u32 address_class6(struct address_key key, enum address
 	return range->class;
 }
 
-// One to one, and the same as the agent's.
-static __always_inline __u64 address_scramble(__u64 hi)
-{
-	return (hi ^ hi >> 32) * 0x9e3779b97f4a7c15ULL;
-}
-
 // The class of an address, which is 0 if no list holds it.
 static __always_inline __u32 address_class(const union address *addr, bool ipv6)
 {
@@ -231,6 +225,6 @@ static __always_inline __u32 address_class(const union address *addr, bool ipv6)
 
 	__u64 hi = bpf_be64_to_cpu(addr->halves[0]), lo = bpf_be64_to_cpu(addr->halves[1]);
 
-	return address_class6((struct address_key){ address_scramble(hi), lo }, ADDRESS_NARROW)
+	return address_class6((struct address_key){ hash_finish(hi), lo }, ADDRESS_NARROW)
 		       ?: address_class6((struct address_key){ .lo = hi }, ADDRESS_WIDE);
 }

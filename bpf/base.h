@@ -45,6 +45,12 @@ static __always_inline __u64 smaller(__u64 a, __u64 b)
 	return b + (a - b) * is_less(a, b);
 }
 
+// Breaks up the even spacing that a run of addresses would keep. It is one to one, and the high bits are the good ones.
+static __always_inline __u64 hash_finish(__u64 sum)
+{
+	return (sum ^ sum >> 32) * 0x9e3779b97f4a7c15ULL;
+}
+
 // Maps 32 bits of a hash evenly to a number below the constant `count`.
 static __always_inline __u64 scale(__u64 hash, __u64 count)
 {

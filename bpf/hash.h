@@ -34,9 +34,3 @@ static __always_inline __u64 hash_tuple(const struct tuple *t)
 {
 	return hash_between(t, (__u32)t->remote_port << 16 | t->local_port, t->protocol);
 }
-
-// Breaks up the even spacing that a run of addresses would keep. The high bits are the good ones.
-static __always_inline __u64 hash_finish(__u64 sum)
-{
-	return (sum ^ sum >> 32) * 0x9e3779b97f4a7c15ULL;
-}

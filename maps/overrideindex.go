@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/xdplimit/xdplimit/internal/bpfobj"
+	"github.com/xdplimit/xdplimit/maps/addrtable"
 )
 
 // The index of the overrides is a Bloom filter over their keys, and each family's list of prefix lengths. Programs read
@@ -19,7 +20,7 @@ func filterWordsFor(bans int) uint32 { return uint32(bans/8 + 1) }
 func filterMarks(key bpfobj.COverrideKey, words int) (word, marks uint64) {
 	bytes := key.Prefix.Bytes[:]
 	sum := binary.LittleEndian.Uint64(bytes)*0xbf58476d1ce4e5b9 + binary.LittleEndian.Uint64(bytes[8:]) + key.Length
-	hash := (sum ^ sum>>32) * 0x9e3779b97f4a7c15
+	hash := addrtable.Scramble(sum)
 	for i := range bpfobj.COverrideLayoutOVERRIDE_MARKS {
 		marks |= 1 << (hash >> (32 - 6*(i+1)) % 64)
 	}

@@ -7,21 +7,21 @@ const spanBits = 32
 
 type ranges6 []range6
 
-// scramble must agree with address_scramble.
-func scramble(hi uint64) uint64 { return (hi ^ hi>>32) * 0x9e3779b97f4a7c15 }
+// Scramble is the datapath's hash_finish.
+func Scramble(word uint64) uint64 { return (word ^ word>>32) * 0x9e3779b97f4a7c15 }
 
 // add6 appends a run of addresses: its whole /64s to the wide space if they are several, and the rest to the narrow.
 func (l *layout) add6(first, last key, class uint16) {
 	if first.Hi != last.Hi && first.Lo != 0 {
-		l.narrow.add(scramble(first.Hi), first.Lo, math.MaxUint64, class)
+		l.narrow.add(Scramble(first.Hi), first.Lo, math.MaxUint64, class)
 		first = key{Hi: first.Hi + 1}
 	}
 	if first.Hi != last.Hi && last.Lo != math.MaxUint64 {
-		l.narrow.add(scramble(last.Hi), 0, last.Lo, class)
+		l.narrow.add(Scramble(last.Hi), 0, last.Lo, class)
 		last = key{Hi: last.Hi - 1, Lo: math.MaxUint64}
 	}
 	if first.Hi == last.Hi {
-		l.narrow.add(scramble(first.Hi), first.Lo, last.Lo, class)
+		l.narrow.add(Scramble(first.Hi), first.Lo, last.Lo, class)
 	} else {
 		l.wide.add(0, first.Hi, last.Hi, class)
 	}
