@@ -38,7 +38,8 @@ func (a *Agent) settle() {
 
 // commit makes next the current edition, if swap succeeds in putting its programs in place.
 func (a *Agent) commit(next *edition, swap func(*edition, *maps.Datapath) error) error {
-	if err := a.changeLimits(func() error { return a.replaceDatapath(next, swap) }); err != nil {
+	replace := func() error { return a.replaceDatapath(next, swap) }
+	if err := a.changeLimits(func() error { return a.keepingAutoBans(replace) }); err != nil {
 		return err
 	}
 	a.refitGuard(false)

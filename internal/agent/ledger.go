@@ -51,7 +51,7 @@ func (a *Agent) keepLedger() {
 	a.ledgerTries++
 }
 
-// keepingAutoBans makes a change that may bring another policy. The automatic bans which that cannot hold are stored
+// keepingAutoBans makes a change that brings another policy. The automatic bans which that cannot hold are stored
 // first, and it gets the stored ones which it can.
 func (a *Agent) keepingAutoBans(change func() error) error {
 	if a.ledger == nil {

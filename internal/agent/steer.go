@@ -21,7 +21,7 @@ func (a *Agent) limitsInKernel() []maps.LimitState {
 // changeLimits does what may add or raise limits, and has those warm up.
 func (a *Agent) changeLimits(change func() error) error {
 	before := a.limitsInKernel()
-	if err := a.keepingAutoBans(change); err != nil {
+	if err := change(); err != nil {
 		return err
 	}
 	a.note(concernSteering, a.governor.Follow(a.current.policy, before))
