@@ -54,7 +54,6 @@ type device struct {
 	altNames   []string
 	kind       string // as in `ip link add type KIND`; "device" for hardware
 	mtu        int
-	bond       string // the bond that it is a member of
 	framing    framing
 	loopback   bool
 	l3s        bool

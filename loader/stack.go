@@ -13,9 +13,6 @@ import (
 func (all devices) stack(attrs *netlink.LinkAttrs) {
 	dev := all[attrs.Index]
 	if master := all[attrs.MasterIndex]; master != nil {
-		if master.kind == "bond" {
-			dev.bond = master.name
-		}
 		if master.isAggregate() {
 			dev.aggregate = master
 		}
@@ -35,6 +32,14 @@ func (all devices) stack(attrs *netlink.LinkAttrs) {
 }
 
 func (d *device) isAggregate() bool { return d.kind == "bond" || d.kind == "team" }
+
+// bond names the bond that the interface is a member of, if any.
+func (d *device) bond() string {
+	if d.aggregate == nil || d.aggregate.kind != "bond" {
+		return ""
+	}
+	return d.aggregate.name
+}
 
 // filtersBelow reports whether the interface is always filtered on its lowers. An aggregate's members
 // can run native XDP in every bonding mode, and a bond with an XDP program of its own would refuse

@@ -68,7 +68,7 @@ func (p *plan) site(dev *device, pins *pinDir) Site {
 		Name:         dev.name,
 		Index:        dev.index,
 		MTU:          dev.mtu,
-		Bond:         dev.bond,
+		Bond:         dev.bond(),
 		Ethernet:     dev.framing == ethernet,
 		BareIP:       dev.framing == bare,
 		Filtered:     p.ingress[dev.index] != nil,
